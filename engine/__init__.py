@@ -1,0 +1,43 @@
+"""Units, workflows, arrays, devices, the op graph and its planner."""
+
+from .accelerated import AcceleratedUnit, OpUnit
+from .array import Array
+from .autodiff import differentiable, gradients
+from .backends import open_device
+from .cpu.device import NumpyDevice
+from .device import Device
+from .errors import DeviceError, InputError, MokoshError, OutOfDeviceMemory, WorkflowError
+from .gates import Condition, Flag
+from .graph import Graph
+from .jit import jit
+from .plan import Plan
+from .runs import RunFolder
+from .unit import Countdown, Repeater, Unit
+from .workflow import Event, Workflow
+
+__all__ = [
+    "AcceleratedUnit",
+    "Array",
+    "Condition",
+    "Countdown",
+    "Device",
+    "DeviceError",
+    "Event",
+    "Flag",
+    "Graph",
+    "InputError",
+    "MokoshError",
+    "NumpyDevice",
+    "OpUnit",
+    "OutOfDeviceMemory",
+    "Plan",
+    "Repeater",
+    "RunFolder",
+    "Unit",
+    "Workflow",
+    "WorkflowError",
+    "differentiable",
+    "gradients",
+    "jit",
+    "open_device",
+]

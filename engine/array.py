@@ -1,0 +1,223 @@
+"""Arrays with a host side and a device side."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from .errors import InputError, WorkflowError
+
+if TYPE_CHECKING:
+    from .autodiff import Derivation
+    from .device import Device
+
+Shape = tuple[int, ...]
+Host = NDArray[Any]
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
+
+# Filled by mokosh.kernels, which the engine does not import.
+OPERATORS: dict[str, Callable[..., Array]] = {}
+
+
+def aligned_bytes(count: int) -> Host:
+    """Zeroed host memory that starts on a cache line."""
+    raw = np.zeros(count + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + count]
+
+
+class Storage:
+    """The bytes behind an array and its reshaped views, and which copy of them is current."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self.host: Host | None = None
+        self.device: Device | None = None
+        self.buffer: Any = None
+        self.host_stale = False
+        self.device_stale = False
+        self.result = False  # made by an op, so a plan may fuse it away or reuse its memory
+        self.kept = False
+        self.discarded = False  # a plan did so
+        self.version = 0  # counts the ops emitted that overwrite it
+
+    def host_bytes(self) -> Host:
+        if self.host is None:
+            self.host = aligned_bytes(self.nbytes)
+        return self.host
+
+    def to_host(self) -> None:
+        if self.host_stale and self.device is not None:
+            self.device.download(self.buffer, self.host_bytes())
+            self.host_stale = False
+
+    def to_device(self, device: Device) -> None:
+        if self.device is not device:
+            self.to_host()
+            shared = device.shares_host_memory
+            self.buffer = self.host_bytes() if shared else device.allocate(self.nbytes)
+            self.device, self.device_stale = device, True
+        if self.device_stale and not device.shares_host_memory:
+            device.upload(self.host_bytes(), self.buffer)
+        self.device_stale = False
+
+    def written_on_device(self) -> None:
+        self.host_stale = self.device is not None and not self.device.shares_host_memory
+
+
+def _operator(name: str, *, swap: bool = False) -> Callable[..., Array]:
+    def apply(self: Array, *other: Array | float) -> Array:
+        if not OPERATORS:
+            raise WorkflowError("arithmetic on an Array needs `import mokosh.kernels` first.")
+        return OPERATORS[name](*other, self) if swap else OPERATORS[name](self, *other)
+
+    return apply
+
+
+def _in_place(name: str) -> Callable[[Array, Array | float], Array]:
+    def apply(self: Array, other: Array | float) -> Array:
+        value = _operator(name)(self, other)
+        return value if self.storage.result else OPERATORS["assign"](self, value)
+
+    return apply
+
+
+class Array:
+    """A C-ordered array of fixed shape that units and ops share, on the host and on a device.
+
+    Args:
+        data: The first contents. Its type is kept, unless `dtype` is given.
+        name: Shown in errors. An array that is a unit's attribute is named after it.
+        copy: False uses the memory of `data` itself where its layout allows.
+
+    Attributes:
+        rows: For a batch, an int32 scalar Array with the number of live rows. The rows after
+            those are padding, which sums, losses and BatchNorm leave out.
+
+    The operators `+ - * / ** @ < <= > >=` emit ops, so they belong in `OpUnit.emit` or under a
+    `Graph`. For arithmetic on the host, use `mem`.
+    """
+
+    __array_ufunc__ = None  # makes `np.float32(2) * array` come to __rmul__
+
+    def __init__(
+        self, data: ArrayLike, dtype: DTypeLike | None = None, *, name: str = "", copy: bool = True
+    ) -> None:
+        values = np.asarray(data, dtype)
+        self._describe(values.shape, values.dtype.newbyteorder("="), name)
+        if not copy and values.flags.c_contiguous and values.dtype.isnative:
+            self.storage.host = values.reshape(-1).view(np.uint8)
+        else:
+            self.mem = values
+
+    def _describe(self, shape: Sequence[int], dtype: DTypeLike, name: str) -> None:
+        self.shape: Shape = tuple(map(int, shape))
+        self.dtype = np.dtype(dtype)
+        if self.dtype not in DTYPES:
+            raise InputError(
+                f"an Array cannot hold {self.dtype}. Convert to float32, float64, bool or integers."
+            )
+        self.name = name
+        self.storage = Storage(self.nbytes)
+        self.rows: Array | None = None
+        self.derivation: Derivation | None = None
+
+    @classmethod
+    def zeros(cls, shape: int | Sequence[int], dtype: DTypeLike = "f4", *, name: str = "") -> Array:
+        """An array of zeros, which takes no memory until it is used."""
+        array = cls.__new__(cls)
+        array._describe(shape if isinstance(shape, Sequence) else (shape,), dtype, name)
+        return array
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def mem(self) -> Host:
+        """The current values on the host. Assign to it, or call `map_write`, to change them."""
+        return self.map_read()
+
+    @mem.setter
+    def mem(self, values: ArrayLike) -> None:
+        self.map_write()[...] = values
+
+    def map_read(self) -> Host:
+        """Bring the host side up to date, and return it."""
+        if self.storage.discarded:
+            raise WorkflowError(
+                f"{self!r} was fused away, or its memory is reused, because nobody reads it. "
+                "Call keep() on it before the workflow is planned, or demand it from a unit."
+            )
+        self.storage.to_host()
+        return self.view_of(self.storage.host_bytes())
+
+    def map_write(self) -> Host:
+        """As `map_read`, and note that the device side is about to be out of date."""
+        host = self.map_read()
+        self.storage.device_stale = True
+        return host
+
+    def map_invalidate(self) -> Host:
+        """As `map_write` with no copy from the device, for a caller that overwrites everything."""
+        self.storage.host_stale = False
+        return self.map_write()
+
+    def unmap(self) -> None:
+        """Bring the device side up to date, if there is one."""
+        if self.storage.device is not None:
+            self.storage.to_device(self.storage.device)
+
+    def keep(self) -> Array:
+        """Keep an op's result readable after a step: no plan may fuse it away or reuse it."""
+        if self.storage.discarded:
+            self.map_read()  # too late, and this says why
+        self.storage.kept = True
+        return self
+
+    def view_of(self, memory: Host) -> Host:
+        """Raw bytes, seen with this array's shape and type."""
+        return memory.view(self.dtype).reshape(self.shape)
+
+    def alias(self, shape: Sequence[int]) -> Array:
+        """The same memory under another shape, with no live row count and no gradient."""
+        view = Array.zeros(shape, self.dtype, name=self.name)
+        if view.size != self.size:
+            raise WorkflowError(f"{self!r} cannot take the shape {view.shape}.")
+        view.storage = self.storage
+        return view
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Host:
+        return np.array(self.mem, dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        raise WorkflowError(
+            f"{self!r} has no truth value. Test its `mem` on the host, or use the op `where`."
+        )
+
+    def __repr__(self) -> str:
+        return f"Array({self.name + ': ' if self.name else ''}{self.dtype}{list(self.shape)})"
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swap=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swap=True)
+    __neg__, __pow__, __matmul__ = _operator("negative"), _operator("power"), _operator("matmul")
+    __iadd__, __isub__ = _in_place("add"), _in_place("subtract")
+    __imul__, __itruediv__ = _in_place("multiply"), _in_place("divide")

@@ -1,0 +1,113 @@
+"""The CPU as a device."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..array import Host, aligned_bytes
+from ..device import Device, Launch, Tape, UserKernel
+from ..errors import InputError, OutOfDeviceMemory, WorkflowError, whole_number
+from ..graph import Op
+from ..jit import Jitted, numba_missing, with_globals
+from .compiler import load_function
+from .tape import CpuTape, Native
+from .target import host_target, usable_cores
+from .user_kernel import FunctionCall, FunctionKernel
+
+MOST_THREADS = 1024
+
+
+class NumpyDevice(Device):
+    """Runs ops as vector kernels compiled for this processor, on persistent threads.
+
+    Without numba, it warns once and runs the ops' numpy references.
+
+    Args:
+        threads: For how many threads the work is cut; by default, one for each usable core.
+            Results depend on this number, and not on how many cores there are to run them.
+        numba: False runs the numpy references.
+        isa: Use the tile shapes of "avx512", "avx2", "sse" or "neon", whatever the processor.
+    """
+
+    backend = "numpy"
+    shares_host_memory = True
+
+    def __init__(
+        self,
+        *,
+        index: int = 0,
+        threads: int | None = None,
+        numba: bool = True,
+        isa: str | None = None,
+    ) -> None:
+        if index != 0:
+            raise InputError(f"the numpy backend has one device, number 0, and no number {index}.")
+        cores = usable_cores()
+        self.threads = cores if threads is None else whole_number("threads", threads)
+        if self.threads > MOST_THREADS:
+            raise InputError(f"threads must be at most {MOST_THREADS}, not {threads}.")
+        self.workers = min(self.threads, cores)
+        self._slow_because = numba_missing() if numba else "numba is switched off"
+        self.target = None if self._slow_because else host_target(self.threads, isa)
+        self._kernels: dict[tuple[object, ...], UserKernel] = {}
+        if self._slow_because:
+            _warn_slow(self._slow_because)
+
+    def describe(self) -> str:
+        if self.target is None:
+            return f"CPU, plain numpy: {self._slow_because}"
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        return f"CPU ({self.target.cpu}), {self.target.isa} kernels, {threads}"
+
+    def allocate(self, nbytes: int) -> Host:
+        try:
+            return aligned_bytes(nbytes)
+        except MemoryError as error:
+            raise OutOfDeviceMemory(
+                f"cannot allocate {nbytes / 1e6:,.0f} MB. Use a smaller batch or model."
+            ) from error
+
+    def slice(self, buffer: Host, offset: int, nbytes: int) -> Host:
+        return buffer[offset : offset + nbytes]
+
+    def upload(self, host: Host, buffer: Host) -> None:
+        buffer[:] = host
+
+    def download(self, buffer: Host, host: Host) -> None:
+        host[:] = buffer
+
+    def lower(self, op: Op) -> list[Launch]:
+        whole = Launch(type(op).__name__, [*op.reads, *op.writes], op, op.owner)
+        if self.target is None:
+            return [whole]
+        if isinstance(op, FunctionCall):
+            whole.code = op.native() or op
+        kernels = op.cpu(self.target)
+        if kernels is None:
+            return [whole]
+        launches = []
+        for kernel in kernels:
+            address = load_function(kernel.text(), kernel.name, self.target)
+            code = Native(address, kernel.pieces, kernel.scratch_bytes)
+            launches.append(Launch(kernel.name, kernel.arrays, code, op.owner))
+        return launches
+
+    def record(self, launches: Sequence[Launch]) -> Tape:
+        return CpuTape(launches, self)
+
+    def build_kernel(self, source: Any, defines: Mapping[str, Any]) -> UserKernel:
+        function = source.function if isinstance(source, Jitted) else source
+        if not hasattr(function, "__code__"):
+            raise WorkflowError(f"a kernel for the NumpyDevice is a function, not {source!r}.")
+        key = (function, *((name, type(x), x) for name, x in sorted(defines.items())))
+        if key not in self._kernels:
+            # numba's disk cache does not see globals, so it would confuse two sets of defines.
+            jitted = Jitted(with_globals(function, defines), cache=not defines)
+            self._kernels[key] = FunctionKernel(jitted)
+        return self._kernels[key]
+
+
+@functools.cache
+def _warn_slow(reason: str) -> None:
+    logging.getLogger("mokosh").warning("%s, so ops run in plain numpy, which is slower.", reason)

@@ -1,0 +1,107 @@
+"""The NumpyDevice's tape: runs of native kernels, with numpy references between them if need be."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..array import ALIGNMENT, Array, Host, aligned_bytes
+from ..device import Launch, Tape
+from . import team
+
+if TYPE_CHECKING:
+    from .device import NumpyDevice
+
+
+@dataclass(frozen=True)
+class Native:
+    """A launch's machine code. `check` raises if a run of it failed."""
+
+    address: int
+    pieces: int = 1
+    scratch_bytes: int = 0
+    check: Callable[[], None] | None = None
+
+
+class CpuTape(Tape):
+    def __init__(self, launches: Sequence[Launch], device: NumpyDevice) -> None:
+        super().__init__(launches)
+        self._parts = [
+            _NativeRun(list(run), device) if native else _ReferenceRun(list(run))
+            for native, run in itertools.groupby(launches, lambda x: isinstance(x.code, Native))
+        ]
+
+    def run(self, times: int) -> None:
+        if len(self._parts) == 1 and times > 0:
+            self._parts[0].run(times)
+            return
+        for _ in range(times if self._parts else 0):
+            for part in self._parts:
+                part.run(1)
+
+    def seconds(self) -> list[float]:
+        return [seconds for part in self._parts for seconds in part.seconds()]
+
+
+class _NativeRun:
+    def __init__(self, launches: Sequence[Launch], device: NumpyDevice) -> None:
+        assert device.target is not None
+        codes: list[Native] = [launch.code for launch in launches]
+        self._target = replace(device.target, threads=1, isa="sse")
+        self._threads = device.workers if any(code.pieces > 1 for code in codes) else 1
+        self._checks = [code.check for code in codes if code.check]
+        self._buffers = [[a.storage.buffer for a in launch.arrays] for launch in launches]
+        self._addresses = [np.array([b.ctypes.data for b in x], np.int64) for x in self._buffers]
+        self._entries = aligned_bytes(8 * team.ENTRY_WORDS * len(codes)).view(np.int64)
+        self._entries = self._entries.reshape(len(codes), -1)
+        for entry, code, following, addresses in zip(
+            self._entries, codes, [*codes[1:], codes[0]], self._addresses, strict=True
+        ):
+            entry[team.FUNCTION], entry[team.ARRAYS] = code.address, addresses.ctypes.data
+            entry[team.PIECES] = code.pieces
+            # Kernels of one piece all run on the first thread, and need no barrier between them.
+            entry[team.BARRIER] = self._threads > 1 and max(code.pieces, following.pieces) > 1
+        stride = max(code.scratch_bytes for code in codes) + ALIGNMENT
+        self._scratch = device.allocate(stride * self._threads)
+        self._job = (self._entries.ctypes.data, len(codes))
+        self._memory = (self._scratch.ctypes.data, stride)
+        self._seconds = 0.0
+
+    def run(self, times: int) -> None:
+        started = time.perf_counter()
+        team.shared_team(self._threads, self._target).run(*self._job, times, *self._memory)
+        self._seconds += time.perf_counter() - started
+        for check in self._checks:
+            check()
+
+    def seconds(self) -> list[float]:
+        ticks = self._entries[:, team.TICKS].astype(float)
+        return [float(share) for share in ticks * self._seconds / max(ticks.sum(), 1)]
+
+
+class _ReferenceRun:
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._ops = [launch.code for launch in launches]
+        self._views: dict[Array, Host] = {
+            array: array.view_of(array.storage.buffer)
+            for launch in launches
+            for array in launch.arrays
+        }
+        self._seconds = [0.0] * len(launches)
+
+    def run(self, times: int) -> None:
+        memory = self._views.__getitem__
+        with np.errstate(all="ignore"):  # NaN and infinity are values here, as in any kernel
+            for _ in range(times):
+                for index, op in enumerate(self._ops):
+                    started = time.perf_counter()
+                    op.reference(memory)
+                    self._seconds[index] += time.perf_counter() - started
+
+    def seconds(self) -> list[float]:
+        return self._seconds

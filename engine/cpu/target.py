@@ -1,0 +1,108 @@
+"""The processor that kernels are shaped for and compiled for."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, suggest
+
+# Bytes in a vector, and vector registers.
+VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "sse": (16, 16), "neon": (16, 32)}
+
+# A piece shorter than this gains less than its barrier and its cache misses cost.
+LEAST_CYCLES_PER_PIECE = 8000
+
+
+@dataclass(frozen=True)
+class Target:
+    """`isa` decides the shapes of vectors and tiles; the next three, the instructions.
+
+    They are independent: LLVM splits or pads vectors, so any machine can run any `isa`'s shapes.
+    """
+
+    isa: str
+    triple: str
+    cpu: str
+    features: str
+    threads: int = 1
+
+    # The least that current cores have. Blocking must not depend on the machine at hand, or two
+    # machines of one kind would sum in different orders.
+    l1_bytes = 32 * 1024
+    l2_bytes = 512 * 1024
+
+    @property
+    def registers(self) -> int:
+        return VECTOR_UNITS[self.isa][1]
+
+    def lanes(self, dtype: np.dtype[Any]) -> int:
+        return VECTOR_UNITS[self.isa][0] // max(dtype.itemsize, 4)
+
+    def pieces(self, cycles: float, parts: int, *, spare: int = 1) -> int:
+        """Into how many pieces to cut work that has `parts` indivisible parts.
+
+        Long work gets up to `spare` pieces a thread, so that a quick thread can take more.
+        """
+        worth = int(cycles // LEAST_CYCLES_PER_PIECE)
+        each = max(1, min(spare, worth // (32 * self.threads), parts // self.threads))
+        return max(1, min(worth, parts, self.threads * each))
+
+
+def host_target(threads: int, isa: str | None = None) -> Target:
+    """This machine. `isa`, or else the variable MOKOSH_ISA, forces another's tile shapes."""
+    import llvmlite.binding as llvm
+
+    triple = llvm.get_process_triple()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot list them on every system
+        features = llvm.FeatureMap()
+    if not triple.startswith("x86_64"):
+        native = "neon"
+    else:
+        native = "avx512" if features.get("avx512f") else "avx2" if features.get("avx") else "sse"
+    isa = isa or os.environ.get("MOKOSH_ISA") or native
+    if isa not in VECTOR_UNITS:
+        raise InputError(f'there is no instruction set "{isa}". {suggest(isa, VECTOR_UNITS)}')
+    return Target(isa, triple, llvm.get_host_cpu_name(), features.flatten(), threads)
+
+
+def usable_cores(system: Path = Path("/")) -> int:
+    """The physical cores that this process may use, by its affinity and its cgroups' quotas."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        # Two hyperthreads share one set of multipliers, which one thread of ours fills.
+        siblings = system / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        cores.add(_read(siblings) or str(cpu))
+    return max(1, int(min(len(cores), _cgroup_quota(system))))
+
+
+def _cgroup_quota(system: Path) -> float:
+    quota = math.inf
+    for line in _read(system / "proc/self/cgroup").splitlines():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = system / "sys/fs/cgroup" / controllers / level
+            fields = _read(folder / "cpu.max").split() or [
+                _read(folder / "cpu.cfs_quota_us"),
+                _read(folder / "cpu.cfs_period_us"),
+            ]
+            if all(field.isdigit() for field in fields):
+                quota = min(quota, int(fields[0]) / int(fields[1]))
+    return quota
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""

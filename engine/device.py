@@ -1,0 +1,89 @@
+"""What a compute backend must provide."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from .array import Array, Host
+from .graph import Op
+
+
+@dataclass(eq=False)
+class Launch:
+    """One kernel call. `code` is whatever the device that made it needs to run it."""
+
+    name: str
+    arrays: Sequence[Array]  # all that it touches, scratch included
+    code: Any
+    owner: object
+
+
+class Tape(ABC):
+    """Launches bound to their buffers."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
+
+    @abstractmethod
+    def run(self, times: int) -> None:
+        """Run all the launches in order, `times` times over."""
+
+    @abstractmethod
+    def seconds(self) -> Sequence[float]:
+        """The time spent in each launch so far."""
+
+
+class Device(ABC):
+    """A place to keep arrays and run ops. A package adds one under the entry point
+    `mokosh.backends`; its constructor takes `index` and `threads`.
+
+    Failures are raised as `OutOfDeviceMemory` or `DeviceError`.
+    """
+
+    backend: ClassVar[str]
+    path: ClassVar[str] = "numpy"  # units' methods for this device are <path>_init and <path>_run
+    shares_host_memory = False  # True: an array's host bytes serve as its buffer
+    reuses_buffers = True  # False gives each temporary its own allocation, to find overruns
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One line about the hardware."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A new buffer, freed when nothing refers to it."""
+
+    @abstractmethod
+    def slice(self, buffer: Any, offset: int, nbytes: int) -> Any:
+        """A buffer that is part of another, and keeps it alive."""
+
+    @abstractmethod
+    def upload(self, host: Host, buffer: Any) -> None:
+        """Copy bytes to the device."""
+
+    @abstractmethod
+    def download(self, buffer: Any, host: Host) -> None:
+        """Wait for the work in hand, then copy bytes from the device."""
+
+    @abstractmethod
+    def lower(self, op: Op) -> list[Launch]:
+        """The launches that do `op`."""
+
+    @abstractmethod
+    def record(self, launches: Sequence[Launch]) -> Tape:
+        """Bind launches to the buffers that their arrays have now."""
+
+    @abstractmethod
+    def build_kernel(self, source: Any, defines: Mapping[str, Any]) -> UserKernel:
+        """Compile a unit's own kernel, or take it from the cache."""
+
+
+class UserKernel(ABC):
+    """A unit's own kernel, built for one device."""
+
+    @abstractmethod
+    def bind(self, args: Sequence[Array | float], writes: Sequence[Array]) -> Op:
+        """The op that calls the kernel with `args`, of which it changes `writes`."""

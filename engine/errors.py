@@ -1,0 +1,48 @@
+"""The errors that Mokosh raises on purpose. Their text is meant for the user, as it is."""
+
+import difflib
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class MokoshError(Exception):
+    """Something went wrong that the message explains; the command line shows no traceback."""
+
+
+class InputError(MokoshError, ValueError):
+    """A file, an option or an argument cannot be used. The command line exits with status 2."""
+
+
+class WorkflowError(InputError):
+    """Units or ops are wired in a way that cannot run."""
+
+
+class DeviceError(MokoshError):
+    """A device or its driver failed."""
+
+
+class OutOfDeviceMemory(DeviceError):
+    """A device refused an allocation."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, or lists them when none is near."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    if nearest:
+        return f'Did you mean "{nearest[0]}"?'
+    return f"Choose from: {', '.join(names)}." if names else "There is nothing to choose from."
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """`value` as an int, or an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: object, least: float = 0.0, below: float = float("inf")) -> float:
+    """`value` as a float in [least, below), or an error that names the argument."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
+        raise InputError(f"{name} must be a number in [{least:g}, {below:g}), not {value!r}.")
+    return float(value)

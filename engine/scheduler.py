@@ -1,0 +1,150 @@
+"""Fires a workflow's blocks in a fixed order, and hands whole loops to the device."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .control import Block
+from .errors import WorkflowError
+from .gates import Gate, Sleeper
+from .plan import Plan, Replay
+from .unit import Unit
+
+if TYPE_CHECKING:
+    from .workflow import Workflow
+
+SLICE_SECONDS = 0.15  # the aim for one replay, so that Ctrl-C and progress stay live
+
+
+class Scheduler:
+    """Runs blocks from a queue, first in, first out.
+
+    It keeps a trace of what has fired since Python last ran. If a Repeater finds the scheduler
+    as it was at an earlier point of that trace, nothing can differ on the next trip round the
+    loop, or on any trip until a sleeper wakes: so those trips are replayed from one tape.
+    """
+
+    def __init__(self, workflow: Workflow, blocks: Sequence[Block]) -> None:
+        self.workflow, self.blocks = workflow, blocks
+        self.python_seconds: defaultdict[Unit, float] = defaultdict(float)
+        self.replays: dict[tuple[Plan, ...], Replay] = {}
+        self._joins = [block for block in blocks if block.needs > 1]
+        self._queue: deque[Block] = deque()
+        self._trace: list[Plan | Sleeper] = []
+        self._marks: dict[tuple[object, ...], int] = {}
+        self._trips_per_slice: dict[tuple[Plan, ...], int] = {}
+        self._ended = False
+
+    def run(self) -> bool:
+        """Run to the end and return True, or to the head of a loop if `stop` was called."""
+        root = self.workflow.root
+        can_stop = root is self.workflow
+        if not self._queue:
+            self._ended = False
+            for block in self._joins:
+                block.arrived.clear()
+            self._queue.append(self.blocks[0])
+        self._python_ran()
+        while self._queue:
+            block = self._queue[0]
+            if block.is_repeater and (block.block is None or not block.block):
+                root.heartbeat()
+                if root.replay:
+                    self._replay_loop(can_stop)
+                if can_stop and root.stopping:
+                    return False
+            passed = self._fire(block)
+            self._queue.popleft()
+            if passed:
+                self._pass_on(block)
+        if not self._ended:
+            shut = [b.units[0].name for b in self.blocks if b.block is not None and b.block]
+            raise WorkflowError(
+                f"{self.workflow.name} stopped before its end: control is blocked at "
+                f"{', '.join(shut) or 'a gate'}, and nothing else can fire."
+            )
+        return True
+
+    def _fire(self, block: Block) -> bool:
+        """Run a block as far as its gates allow, and say whether control passes on."""
+        if block.block is not None and self._holds(block.block):
+            return False
+        if block.skip is not None and self._holds(block.skip):
+            return True
+        for unit in block.units:
+            if unit.step >= unit.wake_at:
+                started = time.perf_counter()
+                unit.run() if block.plan is None else unit.wake()
+                self.python_seconds[unit] += time.perf_counter() - started
+                self._python_ran()
+        if block.plan is not None:
+            self._replay_of((block.plan,)).run(1)
+            self._trace.append(block.plan)
+        for unit in block.units:
+            unit.step += 1
+        self._trace += block.units
+        return True
+
+    def _pass_on(self, block: Block) -> None:
+        self._ended |= block.units[0] is self.workflow.end
+        for parent, child in block.edges:
+            if child.needs > 1:
+                child.arrived.add(parent)
+                if len(child.arrived) < child.needs:
+                    continue
+                child.arrived.clear()
+            self._queue.append(child)
+
+    def _holds(self, gate: Gate) -> bool:
+        for condition in gate.conditions():
+            if condition.step >= condition.wake_at:
+                condition.evaluate()
+                self._python_ran()
+            condition.step += 1
+            self._trace.append(condition)
+        return bool(gate)
+
+    def _python_ran(self) -> None:
+        self._trace.clear()
+        self._marks.clear()
+
+    def _replay_of(self, plans: tuple[Plan, ...]) -> Replay:
+        if plans not in self.replays:
+            self.replays[plans] = Replay(plans)
+        return self.replays[plans]
+
+    def _replay_loop(self, can_stop: bool) -> None:
+        position = (*self._queue, *(frozenset(block.arrived) for block in self._joins))
+        if position not in self._marks:
+            self._marks[position] = len(self._trace)
+            return
+        trip = self._trace[self._marks[position] :]
+        self._python_ran()
+        plans = tuple(item for item in trip if isinstance(item, Plan))
+        turns = Counter(item for item in trip if isinstance(item, Sleeper))
+        root = self.workflow.root
+        while not (can_stop and root.stopping):
+            left = min((s.wake_at - s.step) / count for s, count in turns.items())
+            if left == math.inf:
+                names = ", ".join(s.name for s in turns if isinstance(s, Unit))
+                raise WorkflowError(
+                    f"{self.workflow.name} can never end: in the loop through {names}, "
+                    "nothing will ever wake to change a gate."
+                )
+            limit = self._trips_per_slice.get(plans, 1)
+            trips = min(int(left), limit)
+            if trips < 1:
+                return
+            started = time.perf_counter()
+            if plans:
+                self._replay_of(plans).run(trips)
+            pace = max(time.perf_counter() - started, 1e-9) / trips
+            self._trips_per_slice[plans] = max(1, min(int(SLICE_SECONDS / pace), 16 * limit))
+            for sleeper, count in turns.items():
+                sleeper.step += trips * count
+            if root.heartbeat():
+                return  # a subscriber may have set a flag

@@ -1,0 +1,89 @@
+"""Files that are never seen half written, and the file form of the state protocol."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import safetensors
+import safetensors.numpy
+
+from .errors import InputError, MokoshError
+
+State = dict[str, Any]
+"""Named ndarrays and JSON values."""
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels and downloads are kept. Anything in it may be deleted."""
+    return Path(os.environ.get("MOKOSH_CACHE") or platformdirs.user_cache_dir("mokosh", False))
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Write to a temporary name, sync, then rename: a failure leaves the earlier file whole."""
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # a pipe or a device cannot be renamed over
+            path.write_bytes(data)
+            return
+        try:
+            with temporary.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise MokoshError(f"cannot write {path}: {error.strerror}.") from error
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """JSON text. numpy values become plain ones, and other objects their `str`."""
+    return json.dumps(
+        value,
+        indent=indent,
+        default=lambda x: x.tolist() if isinstance(x, np.generic | np.ndarray) else str(x),
+    )
+
+
+def require_finite(state: Mapping[str, Any], action: str) -> None:
+    for name, value in state.items():
+        if isinstance(value, np.ndarray) and not np.isfinite(value).all():
+            raise MokoshError(f'refusing to {action}: "{name}" holds NaN or infinity.')
+
+
+def save_state(path: Path, state: Mapping[str, Any], kind: str, version: int) -> None:
+    """Store state as safetensors, with its JSON values, `kind` and `version` in the header."""
+    require_finite(state, f"save {path}")
+    arrays = {k: np.array(v, order="C") for k, v in state.items() if isinstance(v, np.ndarray)}
+    values = {k: v for k, v in state.items() if k not in arrays}
+    header = to_json({"format": kind, "version": version, "values": values})
+    write_file(path, safetensors.numpy.save(arrays, {"mokosh": header}))
+
+
+def load_state(path: Path, kind: str, version: int) -> State:
+    """Read what `save_state` wrote, in a format version up to `version`."""
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            text = (file.metadata() or {}).get("mokosh")
+            header = json.loads(text or "{}")
+            if header.get("format") != kind:
+                raise InputError(f"{path} is not a Mokosh {kind} file.")
+            if header["version"] > version:
+                raise InputError(
+                    f"{path} has format version {header['version']}, and this Mokosh reads up to "
+                    f"{version}. Upgrade Mokosh."
+                )
+            names = file.keys()
+            return {**header["values"], **{name: file.get_tensor(name) for name in names}}
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError,
+            safetensors.SafetensorError) as error:  # fmt: skip
+        raise InputError(f"{path} is damaged or is no {kind} file: {error}.") from error

@@ -1,0 +1,274 @@
+"""The workflow: a graph of units that is itself a unit."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .accelerated import AcceleratedUnit
+from .array import Array, Storage
+from .backends import open_device
+from .control import Block, firing_order, form_blocks, initialize_in_order
+from .device import Device
+from .errors import WorkflowError, whole_number
+from .gates import Gate, Reading
+from .graph import Graph
+from .plan import Plan
+from .runs import RunFolder
+from .scheduler import Scheduler
+from .storage import State
+from .unit import Junction, Repeater, Unit
+
+HEARTBEAT_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that a unit published. The engine's own kind is "tick", a few times a second."""
+
+    kind: str
+    unit: Unit
+    facts: Mapping[str, Any]
+
+
+class Timing(NamedTuple):
+    runs: int
+    seconds: float
+
+
+class Workflow(Unit):
+    """Units linked between `start` and `end`. Inside another workflow, one run is one step.
+
+    A subclass that overrides `initialize` does so before its units are found and initialized,
+    so it may still link them.
+
+    Attributes:
+        units: The members in firing order, once initialized. Names are made unique.
+        folder: The run's folder, or None if nothing is to be saved.
+    """
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.start = Junction(name="start")
+        self.end = Junction(name="end")
+        self.units: list[Unit] = []
+        self.folder: RunFolder | None = None
+        self.replay = True
+        self.stopping = False
+        self._device: Device | None = None
+        self._seed = 0
+        self._scheduler: Scheduler | None = None
+        self._subscribers: list[Callable[[Event], None]] = []
+        self._last_tick = 0.0
+
+    def chain(self, *units: Unit) -> None:
+        """Link each of `units` from the one before it."""
+        for parent, child in itertools.pairwise(units):
+            child.link_from(parent)
+
+    def loop(self, *units: Unit, until: Gate, after: Unit | None = None) -> Unit:
+        """Repeat `units` in order until a gate holds; it is read after each trip.
+
+        The loop is linked from `after`, by default the start. Link what follows from the unit
+        returned.
+        """
+        repeater, again, leave = Repeater(), Junction(name="again"), Junction(name="leave")
+        again.gate_block = until
+        # `again` fires first and evaluates any Condition; `leave` only reads the answer.
+        leave.gate_block = ~Reading(until)
+        self.chain(after or self.start, repeater, *units, again, repeater)
+        return leave.link_from(again.parents[0])
+
+    def prepare(
+        self,
+        *,
+        backend: str | Device = "auto",
+        device: int = 0,
+        threads: int | None = None,
+        seed: int = 0,
+        out: str | os.PathLike[str] | RunFolder | None = None,
+        save: bool = True,
+        replay: bool = True,
+    ) -> None:
+        """Open the device, check the graph, initialize every unit and compile, but run nothing.
+
+        Args:
+            backend: A name for `open_device`, or a Device. `device` and `threads` go with a name.
+            seed: Every random choice of the run follows from it.
+            out: The run's folder; by default a new one under `runs/`, if anything is saved.
+            save: False writes no files.
+            replay: False returns to Python after every step. The results are the same.
+        """
+        if self._scheduler is not None or self.workflow is not None:
+            raise WorkflowError(f"{self.name} is already initialized, with its options.")
+        self._seed, self.replay = whole_number("seed", seed, least=0), replay
+        if save:
+            self.folder = out if isinstance(out, RunFolder) else RunFolder(out, name=self.name)
+        self._device = (
+            backend if isinstance(backend, Device) else open_device(backend, device, threads)
+        )
+        blocks: dict[Workflow, list[Block]] = {}
+        self._initialize_members(blocks)
+        self._plan([block for group in blocks.values() for block in group])
+        for workflow, group in blocks.items():
+            workflow._scheduler = Scheduler(workflow, group)
+        for _, unit in self.walk():
+            unit._planned = True
+
+    def run(self, **options: Any) -> dict[str, Any]:
+        """Run to the end, and return `results()`. The first call takes the options of `prepare`.
+
+        After `stop()`, another call goes on from where it stopped.
+        """
+        if self._scheduler is None or options:
+            self.prepare(**options)
+        assert self._scheduler is not None
+        self.stopping = False
+        self._scheduler.run()
+        return self.results() if self.workflow is None else {}
+
+    def stop(self) -> None:
+        """Make `run` return at the head of the outermost workflow's next loop trip."""
+        self.root.stopping = True
+
+    def results(self) -> dict[str, Any]:
+        """What goes into the result file. A subclass adds its own JSON values."""
+        return {"backend": self.device.backend, "fallbacks": []}
+
+    def progress(self) -> tuple[int, int] | None:
+        """Steps done and steps in all, where a subclass knows them."""
+        return None
+
+    def members(self) -> list[Unit]:
+        """The units in firing order; raises if the graph can never run or end."""
+        return self.units or firing_order(self.name, self.start, self.end)
+
+    def walk(self) -> Iterator[tuple[str, Unit]]:
+        """Every unit at any depth, with its path: names joined by slashes."""
+        for unit in self.units:
+            yield unit.name, unit
+            if isinstance(unit, Workflow):
+                yield from ((f"{unit.name}/{path}", inner) for path, inner in unit.walk())
+
+    def timings(self) -> dict[str, Timing]:
+        """Runs and seconds of each unit so far, by path.
+
+        A fused kernel is charged to the unit whose op leads it, and a gradient to the unit whose
+        op it is the gradient of. A nested workflow's time includes that of its units.
+        """
+        seconds: defaultdict[object, float] = defaultdict(float)
+        for unit in (self, *(unit for _, unit in self.walk())):
+            if isinstance(unit, Workflow) and unit._scheduler is not None:
+                for member, spent in unit._scheduler.python_seconds.items():
+                    seconds[member] += spent
+                for replay in unit._scheduler.replays.values():
+                    tape = replay.tape
+                    for launch, spent in zip(tape.launches, tape.seconds(), strict=True):
+                        seconds[launch.owner] += spent
+        return {
+            path: Timing(unit.step, seconds[unit])
+            for path, unit in self.walk()
+            if not isinstance(unit, Junction)
+        }
+
+    def subscribe(self, listener: Callable[[Event], None]) -> None:
+        """Call `listener` with every event, on the thread that runs the workflow."""
+        self._subscribers.append(listener)
+
+    def notify(self, unit: Unit, kind: str, facts: Mapping[str, Any]) -> None:
+        for listener in self._subscribers:
+            listener(Event(kind, unit, facts))
+
+    def heartbeat(self) -> bool:
+        """Publish a "tick" if one is due, and say whether any listener ran."""
+        if not self._subscribers or time.monotonic() - self._last_tick < HEARTBEAT_SECONDS:
+            return False
+        self._last_tick = time.monotonic()
+        self.publish("tick")
+        return True
+
+    def state(self) -> State:
+        """The workflow's own state, and each unit's under "name/"."""
+        inner = {f"{u.name}/{k}": v for u in self.units for k, v in u.state().items()}
+        return super().state() | inner
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        if self._scheduler is None:
+            raise WorkflowError(f"call prepare() on {self.name} before load_state().")
+        super().load_state(state)
+        for unit in self.units:
+            prefix = f"{unit.name}/"
+            unit.load_state({k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)})
+
+    @property
+    def root(self) -> Workflow:
+        return self if self.workflow is None else self.workflow.root
+
+    @property
+    def device(self) -> Device:
+        device = self.root._device
+        if device is None:
+            raise WorkflowError(f"{self.name} has no device before prepare() or run().")
+        return device
+
+    @property
+    def seed(self) -> int:
+        return self.root._seed
+
+    def _initialize_members(self, blocks: dict[Workflow, list[Block]]) -> None:
+        self.initialize()
+        self.units = firing_order(self.name, self.start, self.end)
+        self._adopt_units()
+        graphs: dict[Unit, Graph] = {}
+
+        def initialize(unit: Unit) -> None:
+            if isinstance(unit, Workflow):
+                unit._initialize_members(blocks)
+                return
+            unit.initialize()
+            if isinstance(unit, AcceleratedUnit):
+                if graph := unit.prepare():
+                    graphs[unit] = graph
+            elif unit.recordable:
+                raise WorkflowError(f"{unit.name} must be an AcceleratedUnit to be recordable.")
+            for name, array in unit.arrays().items():
+                array.name = array.name or f"{unit.name}.{name}"
+
+        initialize_in_order(self.units, initialize)
+        blocks[self] = form_blocks(self.units, graphs)
+
+    def _adopt_units(self) -> None:
+        counts = Counter(unit.name for unit in self.units)
+        taken = set(counts)
+        for unit in self.units:
+            if unit.workflow not in (None, self):
+                raise WorkflowError(f"{unit.name} is already part of another workflow.")
+            unit.workflow = self
+            if counts[unit.name] > 1:
+                names = (f"{unit.name}{n}" for n in itertools.count(1))
+                unit.name = next(name for name in names if name not in taken)
+                taken.add(unit.name)
+
+    def _plan(self, blocks: list[Block]) -> None:
+        """Plan each recorded block, keeping the results that are wanted outside it."""
+        readers: defaultdict[Storage, set[Block]] = defaultdict(set)
+        wanted: list[Array] = list(self.arrays().values())
+        for block in blocks:
+            if block.graph is None:
+                wanted += block.units[0].arrays().values()
+            else:
+                for array in (array for op in block.graph.ops for array in op.reads):
+                    readers[array.storage].add(block)
+        for block in blocks:
+            if block.graph is not None:
+                results = [array for op in block.graph.ops for array in op.writes]
+                crossing = [array for array in results if readers[array.storage] - {block}]
+                # An attribute that no op reads can only be meant for a look afterwards.
+                held = [array for unit in block.units for array in unit.arrays().values()]
+                unread = [array for array in held if not readers[array.storage]]
+                block.plan = Plan(block.graph, self.device, [*wanted, *crossing, *unread])
