@@ -1,0 +1,92 @@
+"""Two-dimensional convolution, and its two gradients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from mokosh.engine import Array, WorkflowError, differentiable
+from mokosh.engine.array import Host
+from mokosh.engine.cpu.ir import Kernel
+from mokosh.engine.cpu.target import Target
+from mokosh.engine.graph import Memory, emit, result
+
+from .cpu import conv as tuned
+from .elementwise import cast
+from .expr import common_type
+from .formula import FormulaOp
+from .window import Pair, Window
+
+
+class WindowOp(FormulaOp):
+    def __init__(self, window: Window, operands: Sequence[Array], *outputs: Array) -> None:
+        super().__init__(operands, *outputs)
+        self.window = window
+
+    def patches(self, x: Host) -> Host:
+        """One row for each output pixel, holding the inputs under the window."""
+        taps = list(self.window.taps(self.window.pad(x)))
+        return np.concatenate(taps, axis=-1).reshape(-1, len(taps) * x.shape[-1])
+
+
+class Conv(WindowOp):
+    def cores(self, memory: Memory) -> Sequence[Host]:
+        x, weights = map(memory, self.operands)
+        return [(self.patches(x) @ weights.reshape(-1, self.shape[-1])).reshape(self.shape)]
+
+    def cpu(self, target: Target) -> list[Kernel]:
+        x, weights = self.operands
+        return tuned.forward(target, self.window, x, weights, self.formula)
+
+
+class ConvByInput(WindowOp):
+    def cores(self, memory: Memory) -> Sequence[Host]:
+        gradient, weights = map(memory, self.operands)
+        padded, rows = self.window.blank(gradient.dtype), gradient.reshape(-1, weights.shape[3])
+        matrices = weights.reshape(-1, *weights.shape[2:])
+        for tap, matrix in zip(self.window.taps(padded), matrices, strict=True):
+            tap += (rows @ matrix.T).reshape(tap.shape)
+        return [self.window.inside(padded)]
+
+    def cpu(self, target: Target) -> list[Kernel]:
+        gradient, weights = self.operands
+        return tuned.by_input(target, self.window, gradient, weights, self.formula)
+
+
+class ConvByWeights(WindowOp):
+    split = None
+
+    def cores(self, memory: Memory) -> Sequence[Host]:
+        x, gradient = map(memory, self.operands)
+        return [(self.patches(x).T @ gradient.reshape(-1, self.shape[-1])).reshape(self.shape)]
+
+    def cpu(self, target: Target) -> list[Kernel]:
+        x, gradient = self.operands
+        return tuned.by_weights(target, self.window, x, gradient, self.formula)
+
+
+def conv2d(x: Array, weights: Array, stride: Pair = 1, padding: Pair = 0) -> Array:
+    """Slide filters over images, with zeros as padding and no flip of the filters.
+
+    Args:
+        x: (batch, height, width, channels).
+        weights: (height, width, channels, filters). PyTorch's need `transpose(2, 3, 1, 0)`.
+    """
+    if weights.ndim != 4 or (x.ndim == 4 and weights.shape[2] != x.shape[3]):
+        raise WorkflowError(
+            f"{weights!r} cannot filter {x!r}: weights are (height, width, channels, filters)."
+        )
+    dtype = common_type([x, weights, 1.0])
+    x, weights = cast(x, dtype), cast(weights, dtype)
+    window = Window.over(x, weights.shape[:2], stride, padding)
+    output = result(window.output(weights.shape[3]), dtype, x.rows)
+    emit(Conv(window, [x, weights], output))
+
+    def backward(kind: type[WindowOp], operands: Sequence[Array], of: Array) -> Array:
+        gradient = result(of.shape, dtype, of.rows)
+        emit(kind(window, operands, gradient))
+        return gradient
+
+    return differentiable(
+        output,
+        (x, lambda g: backward(ConvByInput, [g, weights], x)),
+        (weights, lambda g: backward(ConvByWeights, [x, g], weights)),
+    )

@@ -1,0 +1,160 @@
+"""Direct convolution on the register tile, one sample at a time so that it stays in cache.
+
+In NHWC, one row of the window is `span` = size across * channels neighbouring elements, and so is
+one row of the filters. All three passes are small matrix products over such spans.
+"""
+
+import math
+from collections.abc import Iterator
+
+from mokosh.engine import Array
+from mokosh.engine.cpu.ir import Index, Kernel
+from mokosh.engine.cpu.target import Target
+from mokosh.engine.graph import result
+
+from ..window import Window
+from .canvas import Canvas
+from .nest import sum_partials
+from .pointwise import Formula, Grid
+from .tile import Tile, best_panel, best_rows, pack
+
+SHORT_FILTER = 36  # up to this many weights, a filter's rows are tiled as one, across their ends
+
+
+def _kernel(name: str, target: Target, window: Window, filters: int, like: Array, spare: int) -> Kernel:
+    products = math.prod((*window.output(filters), *window.size, window.images[3]))
+    pieces = target.pieces(products / (2 * target.lanes(like.dtype)), window.images[0], spare=spare)
+    return Kernel(name, (*window.images, *window.size, filters), target, pieces)
+
+
+def _panels(k: Kernel, like: Array, rows: int, columns: int) -> Iterator[tuple[Index, int, int]]:
+    """Each panel's first column, its width, and the tile height that suits it."""
+    lanes = k.target.lanes(like.dtype)
+    for column, width in k.tiles(columns, best_panel(k.target, rows, columns, lanes)[1]):
+        yield column, width, best_rows(k.target, rows, -(-width // lanes))[1]
+
+
+def _whole_vectors(target: Target, like: Array, count: int) -> int:
+    lanes = target.lanes(like.dtype)
+    return -(-count // lanes) * lanes
+
+
+def _packed(
+    target: Target, weights: Array, rows: int, shape: tuple[int, int, int], strides: tuple[int, int]
+) -> tuple[Kernel, Array]:
+    """Pack `shape` = (matrices, depth, columns) into the panels that `_panels` gives."""
+    matrices, depth, columns = shape
+    packed = result((matrices, _whole_vectors(target, weights, columns) * depth), weights.dtype)
+    k = Kernel("pack", shape, target, target.pieces(weights.size / 2, matrices))
+    for matrix in k.loop(*k.share(matrices)):
+        for column, width, _ in _panels(k, weights, rows, columns):
+            panel = k.pointer(packed) + matrix * packed.shape[1] + column * depth
+            source = k.pointer(weights) + matrix * (depth * columns) + column * strides[1]
+            pack(k, panel, _whole_vectors(target, weights, width), source, strides, depth, width)
+    return k, packed
+
+
+def forward(
+    target: Target, window: Window, x: Array, weights: Array, formula: Formula
+) -> list[Kernel]:
+    """A tile is neighbouring pixels of an output row, by filters."""
+    size, _, channels, filters = weights.shape
+    span, (height, length) = weights.shape[1] * channels, window.steps
+    packing, packed = _packed(target, weights, length, (1, size * span, filters), (filters, 1))
+    k = _kernel("conv", target, window, filters, x, spare=8)
+    canvas, grid, pixel = Canvas(k, window, x), Grid(k, formula), window.stride[1] * channels
+    canvas.draw_border()
+    for sample in k.loop(*k.share(x.shape[0])):
+        image = canvas.show(x, sample)
+        for column, width, rows in _panels(k, x, length, filters):
+            panel, pitch = k.pointer(packed) + column * (size * span), _whole_vectors(target, x, width)
+            for y in k.loop(0, height):
+                for first, count in k.tiles(length, rows):
+                    tile = Tile(k, x.dtype, count, width)
+                    corner = image + y * (window.stride[0] * canvas.pitch) + first * pixel
+                    offsets = [r * pixel for r in range(count)]
+                    for i in k.loop(0, size):
+                        a, b = corner + i * canvas.pitch, panel + i * (span * pitch)
+                        tile.accumulate(a, offsets, 1, b, pitch, span)
+                    row = (sample * height + y) * length + first
+                    for r, at, lanes, value in tile.results():
+                        grid.store(row + r, column + at, lanes, value)
+    return [packing, k]
+
+
+def by_input(
+    target: Target, window: Window, gradient: Array, weights: Array, formula: Formula
+) -> list[Kernel]:
+    """Each output pixel adds its share to the spans under it, so no stride wastes a product.
+
+    A tile is pixels of an output column, whose spans never overlap, by a part of the span.
+    """
+    size, _, channels, filters = weights.shape
+    span, (height, length) = weights.shape[1] * channels, window.steps
+    packing, packed = _packed(target, weights, height, (size, filters, span), (1, filters))
+    k = _kernel("conv_by_input", target, window, filters, gradient, spare=8)
+    canvas = Canvas(k, window, gradient)
+    down, pixel = window.stride[0] * canvas.pitch, window.stride[1] * channels
+    for sample in k.loop(*k.share(gradient.shape[0])):
+        canvas.fill()
+        image = k.pointer(gradient) + sample * (height * length * filters)
+        for i in k.loop(0, size):
+            for column, width, rows in _panels(k, gradient, height, span):
+                panel = k.pointer(packed) + i * packed.shape[1] + column * filters
+                pitch = _whole_vectors(target, gradient, width)
+                for first, count in k.tiles(height, rows):
+                    offsets = [r * length * filters for r in range(count)]
+                    for x in k.loop(0, length):
+                        tile = Tile(k, gradient.dtype, count, width)
+                        a = image + (first * length + x) * filters
+                        tile.accumulate(a, offsets, 1, panel, pitch, filters)
+                        sums = canvas.memory + first * down + i * canvas.pitch + x * pixel + column
+                        for r, at, lanes, value in tile.results():
+                            sums.store(r * down + at, sums.load(r * down + at, lanes) + value)
+        canvas.store(Grid(k, formula), sample)
+    return [packing, k]
+
+
+def by_weights(
+    target: Target, window: Window, x: Array, gradient: Array, formula: Formula
+) -> list[Kernel]:
+    """A tile is weights of one filter, by filters. Each piece sums its own samples."""
+    size, across, channels, filters = shape = formula[0][0].shape
+    span, (height, length) = across * channels, window.steps
+    k = _kernel("conv_by_weights", target, window, filters, x, spare=1)
+    partials = result((k.pieces, *shape), x.dtype)
+    canvas, sums = Canvas(k, window, x), k.pointer(partials) + k.piece * math.prod(shape)
+    down, pixel = window.stride[0] * canvas.pitch, window.stride[1] * channels
+    short = size * span <= SHORT_FILTER
+    # Every tile passes over the same band of output rows, which is to stay in the first cache.
+    row_bytes = (length * filters + down) * x.dtype.itemsize
+    band = max(1, target.l1_bytes * 3 // 4 // row_bytes, -(-64 // length))
+    band = -(-height // -(-height // band))
+
+    def weight_tiles(rows: int) -> Iterator[tuple[Index, Index, list[int]]]:
+        """A tile's first row of weights, and where its inputs lie from the window's corner."""
+        if short:
+            places = [i * canvas.pitch + j for i in range(size) for j in range(span)]
+            yield from ((at, 0, places[at : at + rows]) for at in range(0, len(places), rows))
+            return
+        for i in k.loop(0, size):
+            for first, count in k.tiles(span, rows):
+                yield i * span + first, i * canvas.pitch + first, list(range(count))
+
+    for at, lanes in k.tiles(math.prod(shape), target.lanes(x.dtype)):
+        sums.store(at, k.constant(0, x.dtype, lanes))
+    canvas.draw_border()
+    for sample in k.loop(*k.share(x.shape[0])):
+        image = canvas.show(x, sample)
+        outputs = k.pointer(gradient) + sample * (height * length * filters)
+        for top in k.loop(0, height, band):
+            for column, width, rows in _panels(k, x, size * span if short else span, filters):
+                for first, corner, offsets in weight_tiles(rows):
+                    tile = Tile(k, x.dtype, len(offsets), width)
+                    for y in k.loop(top, k.least(top + band, height)):
+                        a, b = image + y * down + corner, outputs + y * (length * filters) + column
+                        tile.accumulate(a, offsets, pixel, b, filters, length, packed=False)
+                    to = sums + first * filters + column
+                    for r, at, lanes, value in tile.results():
+                        to.store(r * filters + at, to.load(r * filters + at, lanes) + value)
+    return [k, *sum_partials("conv_by_weights_sum", target, partials, formula)]

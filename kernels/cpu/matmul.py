@@ -1,0 +1,191 @@
+"""The matrix product: tiles over packed panels of B, blocked for the caches and the threads."""
+
+from mokosh.engine import Array
+from mokosh.engine.cpu.ir import Index, Kernel, Pointer
+from mokosh.engine.cpu.target import Target
+from mokosh.engine.graph import result
+
+from .nest import sum_partials
+from .pointwise import Formula, Grid
+from .tile import Tile, best_panel, best_rows, pack
+
+DEEPEST = 1024  # a tile's rows of A, this long, still fit the first-level cache
+STRIP_TILES = 8  # how many tiles' worth of a transposed A are packed at once
+
+
+def _ceil(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def matmul_kernels(
+    target: Target, a: Array, b: Array, flips: tuple[bool, bool], formula: Formula
+) -> list[Kernel]:
+    return _Product(target, a, b, flips, formula).kernels()
+
+
+class _Product:
+    """C[m, n] = A[m, depth] B[depth, n], cut into pieces along any of the three.
+
+    A piece packs a group of B's panels, and passes all its rows of A over them. If the depth is
+    cut, pieces leave partial sums, and a second kernel adds those and applies the formula.
+    """
+
+    def __init__(
+        self, target: Target, a: Array, b: Array, flips: tuple[bool, bool], formula: Formula
+    ) -> None:
+        self.target, self.a, self.b, self.formula = target, a, b, formula
+        (self.m, self.n), self.depth = formula[0][0].shape, b.shape[flips[1]]
+        self.a_strides = (1, self.m) if flips[0] else (self.depth, 1)  # along m, along the depth
+        self.b_strides = (1, self.depth) if flips[1] else (self.n, 1)  # along the depth, along n
+        self.lanes = target.lanes(a.dtype)
+        cycles, self.width = best_panel(target, self.m, self.n, self.lanes)
+        self.height = best_rows(target, self.m, self.width // self.lanes)[1]
+        self.tiles, self.panels = _ceil(self.m, self.height), _ceil(self.n, self.width)
+        self.work = cycles * self.depth + self.m * self.n / 4
+        self._cut()
+        self._block()
+
+    def _cut(self) -> None:
+        """Choose the cut whose largest piece is soonest done, counting what it must fetch."""
+        most = self.target.pieces(self.work, self.tiles * self.panels * self.depth)
+
+        def cycles(cut: tuple[int, int, int]) -> float:
+            m = min(self.m, _ceil(self.tiles, cut[0]) * self.height)
+            n = min(self.n, _ceil(self.panels, cut[1]) * self.width)
+            depth = _ceil(self.depth, cut[2])
+            fetched = m * depth + 2 * depth * n + (3 * m * n if cut[2] > 1 else 0)
+            return self.work * (m * n * depth) / (self.m * self.n * self.depth) + fetched / 4
+
+        self.m_cuts, self.n_cuts, self.depth_cuts = min(
+            (
+                (m, n, depth)
+                for m in range(1, min(most, self.tiles) + 1)
+                for n in range(1, min(most // m, self.panels) + 1)
+                for depth in {1, min(most // (m * n), _ceil(self.depth, 16))}
+            ),
+            key=lambda cut: (cycles(cut), cut),
+        )
+
+    def _block(self) -> None:
+        size, target = self.a.dtype.itemsize, self.target
+        rows, panels = _ceil(self.m, self.m_cuts), _ceil(self.panels, self.n_cuts)
+        share = _ceil(self.depth, self.depth_cuts)
+        self.chunk = _ceil(share, _ceil(share, DEEPEST))
+        self.chunks = _ceil(self.depth, self.chunk)
+        self.depth_cuts = min(self.depth_cuts, self.chunks)
+        panel_bytes = self.chunk * self.width * size
+        # Few rows use a panel too little to repay a copy.
+        self.packs_b = self.b_strides[1] != 1 or rows > 2 * self.height
+        if panels * panel_bytes <= target.l1_bytes:
+            self.group = panels
+        elif rows * self.chunk * size <= target.l2_bytes // 2 and self.a_strides[1] == 1:
+            self.group = 1  # A stays in the second-level cache, and one panel in the first
+        else:
+            self.group = max(1, target.l2_bytes // 2 // panel_bytes)
+            self.group = _ceil(panels, _ceil(panels, self.group))
+        # Each group costs a pass over A in any case, so long work may as well be cut finer.
+        groups = _ceil(panels, self.group)
+        if target.threads > 1 and self.work > 2e6 * target.threads:
+            self.n_cuts = min(self.panels, self.n_cuts * groups)
+        # A transposed A takes a cache line for each step, and long strides share cache sets.
+        stride = self.a_strides[1] * size
+        self.packs_a = stride >= 256 and self.group > 2 and (self.chunk > 128 or stride % 1024 == 0)
+
+    def kernels(self) -> list[Kernel]:
+        pieces = self.m_cuts * self.n_cuts * self.depth_cuts
+        self.k = k = Kernel("matmul", (self.m, self.n, self.depth), self.target, pieces)
+        self.grid = Grid(k, self.formula)
+        self.partials = result((self.depth_cuts, self.m, self.n), self.a.dtype)
+        self.packed = k.scratch(self.packs_b * self.group * self.chunk * self.width, self.a.dtype)
+        self.strip = k.scratch(self.packs_a * STRIP_TILES * self.height * self.chunk, self.a.dtype)
+
+        self.layer = k.piece // (self.m_cuts * self.n_cuts) if self.depth_cuts > 1 else 0
+        tiles = k.share(self.tiles, k.piece // self.n_cuts % self.m_cuts, self.m_cuts)
+        first, stop = k.share(self.panels, k.piece % self.n_cuts, self.n_cuts)
+        chunks = k.share(self.chunks, self.layer, self.depth_cuts)
+        for chunk in k.loop(*chunks):
+            start = chunk * self.chunk
+            depth = k.least(self.chunk, self.depth - start) if self.depth % self.chunk else self.chunk
+            self.resumes = k.index(chunk) > chunks[0]
+            for panel in k.loop(first, stop, self.group):
+                self._multiply(tiles, (panel, k.least(panel + self.group, stop)), start, depth)
+        if self.chunks == 1:
+            return [k]
+        return [k, *sum_partials("matmul_sum", self.target, self.partials, self.formula)]
+
+    def _multiply(
+        self, tiles: tuple[Index, Index], panels: tuple[Index, Index], start: Index, depth: Index
+    ) -> None:
+        k, (a_row, a_step) = self.k, self.a_strides
+        a = k.pointer(self.a) + start * a_step
+        b = k.pointer(self.b) + start * self.b_strides[0]
+
+        def panel(column: Index) -> Pointer:
+            if self.packs_b:
+                return self.packed + (column - panels[0] * self.width) * self.chunk
+            return b + column
+
+        def sweep(rows: Pointer, step: int, row: Index, height: int) -> None:
+            offsets = [r * a_row for r in range(height)]
+            for column, width in k.tiles(self.n, self.width, panels):
+                tile = self._begin(row, column, height, width)
+                pitch = self.width if self.packs_b else self.b_strides[0]
+                tile.accumulate(rows, offsets, step, panel(column), pitch, depth, packed=self.packs_b)
+                self._finish(tile, row, column)
+
+        if self.packs_b:
+            self._pack(self.packed, b, self.b_strides, self.n, self.width, panels, depth)
+        if not self.packs_a:
+            for row, height in k.tiles(self.m, self.height, tiles):
+                sweep(a + row * a_row, a_step, row, height)
+            return
+        for first in k.loop(*tiles, STRIP_TILES):
+            strip = (first, k.least(first + STRIP_TILES, tiles[1]))
+            self._pack(self.strip, a, (a_step, 1), self.m, self.height, strip, depth)
+            for row, height in k.tiles(self.m, self.height, strip):
+                sweep(self.strip + (row - first * self.height) * self.chunk, self.height, row, height)
+
+    def _pack(
+        self,
+        to: Pointer,
+        source: Pointer,
+        strides: tuple[int, int],
+        total: int,
+        width: int,
+        span: tuple[Index, Index],
+        depth: Index,
+    ) -> None:
+        """Pack panels `width` wide, reading along the source's rows whichever way they run."""
+        k = self.k
+        by_row = strides[1] == 1 and self.group > 1
+        for row in k.loop(0, depth) if by_row else [0]:
+            for at, covered in k.tiles(total, width, span):
+                panel = to + (at - span[0] * width) * self.chunk + row * width
+                origin = source + at * strides[1] + row * strides[0]
+                pack(k, panel, width, origin, strides, 1 if by_row else depth, covered)
+
+    def _partial(self, row: Index, column: Index) -> Pointer:
+        return self.k.pointer(self.partials) + (self.layer * self.m + row) * self.n + column
+
+    def _begin(self, row: Index, column: Index, height: int, width: int) -> Tile:
+        if self.chunks > self.depth_cuts:
+            sums = self._partial(row, column)
+            return Tile(
+                self.k,
+                self.a.dtype,
+                height,
+                width,
+                lambda r, at, size: self.resumes.choose(sums.load(r * self.n + at, size), 0),
+            )
+        if self.chunks == 1 and self.m * self.n * self.a.dtype.itemsize > self.target.l2_bytes:
+            for r in range(height):
+                for at in range(0, width, 64 // self.a.dtype.itemsize):
+                    self.grid.prefetch(row + r, column + at)
+        return Tile(self.k, self.a.dtype, height, width)
+
+    def _finish(self, tile: Tile, row: Index, column: Index) -> None:
+        for r, at, size, value in tile.results():
+            if self.chunks == 1:
+                self.grid.store(row + r, column + at, size, value)
+            else:
+                self._partial(row, column).store(r * self.n + at, value)

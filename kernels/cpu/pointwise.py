@@ -1,0 +1,148 @@
+"""Writes expressions and formulas into a kernel, one vector at a time."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+
+from mokosh.engine import Array
+from mokosh.engine.array import Shape
+from mokosh.engine.cpu.ir import Index, Kernel, Value
+
+from ..expr import Expr, loads, nodes
+from . import functions
+
+Formula = Sequence[tuple[Array, Expr]]
+Locate = Callable[[Array], tuple[Index, int]]
+"""Where an array's part of the current vector starts, and the stride between its lanes."""
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return (a > b).choose(a, b) if a.dtype.kind != "f" else ((a > b) | a.differs(a)).choose(a, b)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return (a < b).choose(a, b) if a.dtype.kind != "f" else ((a < b) | a.differs(a)).choose(a, b)
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "power": lambda x, y: x.intrinsic("pow", y),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "sin": lambda x: x.intrinsic("sin"),
+    "cos": lambda x: x.intrinsic("cos"),
+    "abs": lambda x: x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).choose(-x, x),
+    "exp": functions.exp,
+    "log": functions.log,
+    "log1p": functions.log1p,
+    "tanh": functions.tanh,
+    "erf": functions.erf,
+    "maximum": maximum,
+    "minimum": minimum,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "equal": Value.equals,
+    "not_equal": Value.differs,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "right_shift": operator.rshift,
+    "where": Value.choose,
+}
+_CYCLES = {"divide": 4, "sqrt": 5, "exp": 10, "log": 14, "log1p": 20, "tanh": 15, "erf": 25}
+_CYCLES |= dict.fromkeys(["power", "sin", "cos"], 150)  # one call to the C library for each lane
+
+
+def cycles(roots: Sequence[Expr]) -> float:
+    """A rough cost of one vector, for deciding how many threads pay."""
+    return 1 + sum(_CYCLES.get(node.function, 0.5) for node in nodes(roots))
+
+
+def vectors(width: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """The start and the lane count of each vector that covers `width` elements."""
+    return ((start, min(lanes, width - start)) for start in range(0, width, lanes))
+
+
+def evaluate(
+    kernel: Kernel, roots: Sequence[Expr], locate: Locate, lanes: int, cores: Sequence[Value] = ()
+) -> list[Value]:
+    """Compute `lanes` elements of each root."""
+    # LLVM handles odd vector lengths badly, so only memory sees them.
+    wide = 1 << (lanes - 1).bit_length()
+    loaded = {array: _read(kernel, array, locate, lanes, wide) for array in loads(roots)}
+    values: dict[Expr, Value] = {}
+    for node in nodes(roots):
+        args = [values[arg] for arg in node.args]
+        if node.function == "load":
+            values[node] = loaded[node.value]
+        elif node.function == "constant":
+            values[node] = kernel.constant(node.value, node.dtype, wide)
+        elif node.function == "core":
+            values[node] = cores[node.value].resize(wide)
+        elif node.function == "cast":
+            values[node] = args[0].cast(node.dtype)
+        else:
+            values[node] = _FUNCTIONS[node.function](*args)
+    return [values[root].resize(lanes) for root in roots]
+
+
+def _read(kernel: Kernel, array: Array, locate: Locate, lanes: int, wide: int) -> Value:
+    offset, stride = locate(array)
+    start = kernel.pointer(array) + offset
+    if stride == 0:
+        return start.load().splat(wide)
+    if stride == 1:
+        return start.load(0, lanes).resize(wide)
+    value = start.load().splat(wide)
+    for lane in range(1, lanes):
+        order = [wide if at == lane else at for at in range(wide)]
+        value = value.shuffle(order, start.load(lane * stride).splat(wide))
+    return value
+
+
+def store(
+    kernel: Kernel, formula: Formula, locate: Locate, lanes: int, cores: Sequence[Value] = ()
+) -> None:
+    """Apply a formula to `lanes` elements."""
+    values = evaluate(kernel, [value for _, value in formula], locate, lanes, cores)
+    for (target, _), value in zip(formula, values, strict=True):
+        kernel.pointer(target).store(locate(target)[0], value)
+
+
+def grid_strides(operand: Shape, shape: Shape, split: int) -> tuple[int, int] | None:
+    """An operand's row and column strides when `shape` is seen as a matrix, cut before `split`.
+
+    None if it is broadcast along some of the row axes only, or of the column axes.
+    """
+    padded = (1,) * (len(shape) - len(operand)) + operand
+    rows, columns = math.prod(padded[:split]), math.prod(padded[split:])
+    if rows not in (1, math.prod(shape[:split])) or columns not in (1, math.prod(shape[split:])):
+        return None
+    return columns * (rows > 1), int(columns > 1)
+
+
+class Grid:
+    """A formula whose shape is seen as a matrix."""
+
+    def __init__(self, kernel: Kernel, formula: Formula, split: int = -1) -> None:
+        self._kernel, self._formula, self._split = kernel, formula, split
+        self._shape = formula[0][0].shape
+
+    def store(self, row: Index, column: Index, lanes: int, *cores: Value) -> None:
+        def locate(array: Array) -> tuple[Index, int]:
+            strides = grid_strides(array.shape, self._shape, self._split)
+            assert strides is not None
+            return row * strides[0] + column * strides[1], strides[1]
+
+        store(self._kernel, self._formula, locate, lanes, cores)
+
+    def prefetch(self, row: Index, column: Index) -> None:
+        """Ask for one line of each full-sized array that `store` will touch."""
+        arrays = [*loads(value for _, value in self._formula), *(t for t, _ in self._formula)]
+        width = math.prod(self._shape[self._split :])
+        for array in dict.fromkeys(arrays):
+            if array.shape == self._shape:
+                self._kernel.pointer(array).prefetch(row * width + column)

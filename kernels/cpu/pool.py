@@ -1,0 +1,95 @@
+"""Pooling, with vectors along the channels."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from mokosh.engine import Array
+from mokosh.engine.cpu.ir import Index, Kernel, Variable
+from mokosh.engine.cpu.target import Target
+
+from ..window import Window
+from .canvas import Canvas
+from .pointwise import Formula, Grid
+
+INT32 = np.dtype(np.int32)
+
+
+def _kernel(name: str, target: Target, window: Window) -> Kernel:
+    work = math.prod((*window.output(window.images[3]), *window.size)) / 3
+    pieces = target.pieces(work, window.images[0], spare=4)
+    return Kernel(name, (*window.images, *window.size), target, pieces)
+
+
+def _outputs(
+    k: Kernel, window: Window, sample: Index, lanes: int
+) -> Iterator[tuple[Index, Index, Index, Index, int]]:
+    """Each output vector's pixel number, its window's top and left, its channel and its lanes."""
+    height, width = window.steps
+    for y in k.loop(0, height):
+        for x in k.loop(0, width):
+            pixel = (sample * height + y) * width + x
+            for channel, size in k.tiles(window.images[3], lanes):
+                yield pixel, y * window.stride[0], x * window.stride[1], channel, size
+
+
+def _taps(k: Kernel, window: Window) -> Iterator[tuple[Index, Index]]:
+    """The places of the window, row by row; written out if they are few."""
+    height, width = window.size
+    few = height * width <= 9
+    for i in range(height) if few else k.loop(0, height):
+        for j in range(width) if few else k.loop(0, width):
+            yield i, j
+
+
+def forward(target: Target, window: Window, x: Array, formula: Formula, *, largest: bool) -> Kernel:
+    k = _kernel("max_pool" if largest else "sum_pool", target, window)
+    canvas, grid, lanes = Canvas(k, window, x), Grid(k, formula), target.lanes(x.dtype)
+    nothing = -math.inf if largest else 0
+    canvas.draw_border(nothing)
+    for sample in k.loop(*k.share(x.shape[0])):
+        image = canvas.show(x, sample)
+        for pixel, top, left, channel, size in _outputs(k, window, sample, lanes):
+            total = Variable(k.constant(nothing, x.dtype, lanes))
+            chosen = Variable(k.constant(0, INT32, lanes))
+            for i, j in _taps(k, window):
+                at = (top + i) * canvas.pitch + (left + j) * x.shape[3] + channel
+                value, old = image.load(at, size).resize(lanes), total.get()
+                if largest:
+                    stays = (value <= old) | old.differs(old)  # the first NaN wins, and stays
+                    number = k.index(i * window.size[1] + j).cast(INT32).splat(lanes)
+                    total.set(stays.choose(old, value))
+                    chosen.set(stays.choose(chosen.get(), number))
+                else:
+                    total.set(old + value)
+            grid.store(pixel, channel, size, total.get(), chosen.get())
+    return k
+
+
+def backward(target: Target, window: Window, operands: Sequence[Array], formula: Formula) -> Kernel:
+    gradient, *chosen = operands
+    k = _kernel("unpool", target, window)
+    canvas, grid, lanes = Canvas(k, window, gradient), Grid(k, formula), target.lanes(gradient.dtype)
+    _, height, width, channels = window.images
+    # Where windows tile the image, each input has one share, which can go straight out.
+    covered = tuple(steps * size for steps, size in zip(window.steps, window.size, strict=True))
+    direct = window.stride == window.size and covered == window.padded == (height, width)
+    for sample in k.loop(*k.share(gradient.shape[0])):
+        if not direct:
+            canvas.fill()
+        for pixel, top, left, channel, size in _outputs(k, window, sample, lanes):
+            whole, *winner = (
+                k.pointer(array).load(pixel * channels + channel, size).resize(lanes)
+                for array in operands
+            )
+            for i, j in _taps(k, window):
+                number = k.index(i * window.size[1] + j).cast(INT32).splat(lanes)
+                share = winner[0].equals(number).choose(whole, 0) if chosen else whole
+                if direct:
+                    grid.store((sample * height + top + i) * width + left + j, channel, size, share)
+                else:
+                    to = canvas.memory + (top + i) * canvas.pitch + (left + j) * channels + channel
+                    to.store(0, to.load(0, size) + share.resize(size))
+        if not direct:
+            canvas.store(grid, sample)
+    return k

@@ -1,0 +1,51 @@
+"""Counter-based random numbers: a hash of a row's key and an element's place in the row."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from mokosh.engine import Array, WorkflowError
+from mokosh.engine.errors import number
+
+from .elementwise import pointwise
+from .expr import Expr, Term, load, select, term
+from .formula import evaluate
+
+
+def mix(value: Term) -> Expr:
+    """Scramble 32 bits, one to one. The shifts and multipliers are MurmurHash3's finalizer."""
+    bits = term(value, np.uint32)
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
+
+
+def _uniform(keys: Array, shape: Sequence[int], salt: int) -> Expr:
+    if keys.ndim > 1 or keys.dtype.kind not in "iu":
+        raise WorkflowError(f"random keys must be one integer or a vector of them, not {keys!r}.")
+    salted = evaluate(mix(mix(keys) + salt % 2**32))
+    column = salted.alias((*keys.shape, *[1] * len(shape)))
+    column.rows = keys.rows
+    places = np.arange(math.prod(shape), dtype=np.uint32) * np.uint32(0x9E3779B9)
+    bits = mix(load(column) + Array(places.reshape(shape))) >> 8
+    return bits.cast(np.int32).cast(np.float32) * 2.0**-24
+
+
+def uniform(keys: Array, shape: Sequence[int] = (), salt: int = 0) -> Array:
+    """float32 values in [0, 1), of shape `keys.shape + shape`.
+
+    They depend on the key, the salt and the place alone, so they are the same on every device.
+    For new numbers at each step, use a counter as the key, or a batch's `keys`.
+    """
+    return evaluate(_uniform(keys, shape, salt))
+
+
+def dropout(x: Array, rate: float, keys: Array, salt: int = 0) -> Array:
+    """Zero each element with probability `rate`, and scale up the rest. One key a row of `x`."""
+    scale = 1 / (1 - number("rate", rate, below=1))
+    if keys.shape != x.shape[:1]:
+        raise WorkflowError(f"dropout needs one key for each row of {x!r}, not {keys!r}.")
+    stays = _uniform(keys, x.shape[1:], salt) >= rate
+    return pointwise(
+        select(stays, load(x) * scale, 0), (x, lambda g, y: select(stays, g * scale, 0))
+    )

@@ -1,0 +1,109 @@
+"""Ops that move values about: views, transposes, and rows picked by index."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from mokosh.engine import Array, WorkflowError, differentiable
+from mokosh.engine.array import Host
+from mokosh.engine.cpu.ir import Kernel
+from mokosh.engine.cpu.target import Target
+from mokosh.engine.graph import Memory, emit, result
+
+from .cpu.nest import Reduction, nest_kernels
+from .cpu.take import take_kernel
+from .expr import Expr, load, term
+from .formula import FormulaOp
+
+
+def reshape(x: Array, shape: Sequence[int]) -> Array:
+    """The same memory under another shape; one length may be -1. A batch keeps its first axis."""
+    known = math.prod(length for length in shape if length != -1)
+    view = x.alias([x.size // max(known, 1) if length == -1 else length for length in shape])
+    if view.shape == x.shape:
+        return x
+    if x.rows is not None and view.shape[:1] != x.shape[:1]:
+        raise _loses_rows("reshaping", x)
+    view.rows = x.rows
+    return differentiable(view, (x, lambda gradient: reshape(gradient, x.shape)))
+
+
+def stop_gradient(x: Array) -> Array:
+    """The same values, as a constant to `gradients`."""
+    view = x.alias(x.shape)
+    view.rows = x.rows
+    return view
+
+
+def positions(shape: Sequence[int], axis: int) -> Expr:
+    """Each element's index along `axis`, for broadcasting against `shape`."""
+    lengths = [length if at == axis % len(shape) else 1 for at, length in enumerate(shape)]
+    return load(Array(np.arange(shape[axis], dtype=np.int32).reshape(lengths)))
+
+
+def live(shape: Sequence[int], rows: Array | None) -> Expr:
+    """True in the rows of a batch that are not padding."""
+    return term(True) if rows is None else positions(shape, 0) < rows
+
+
+class Transpose(FormulaOp):
+    split = None
+
+    def __init__(self, x: Array, axes: Sequence[int], output: Array) -> None:
+        super().__init__([x], output)
+        self.axes = axes
+
+    def cores(self, memory: Memory) -> Sequence[Host]:
+        return [memory(self.operands[0]).transpose(self.axes)]
+
+    def cpu(self, target: Target) -> list[Kernel]:
+        copy = Reduction("sum", [load(self.operands[0])], axes=(), order=self.axes)
+        return nest_kernels("transpose", target, self.shape, self.formula, copy)
+
+
+def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
+    """A copy with its axes in another order; by default reversed."""
+    order = list(range(x.ndim))[::-1] if axes is None else [a + x.ndim * (a < 0) for a in axes]
+    if sorted(order) != list(range(x.ndim)):
+        raise WorkflowError(f"{axes} is not an order of the axes of {x!r}.")
+    if x.rows is not None and order[0] != 0:
+        raise _loses_rows("transposing", x)
+    output = result([x.shape[axis] for axis in order], x.dtype, x.rows)
+    emit(Transpose(x, order, output))
+    back = [order.index(axis) for axis in range(x.ndim)]
+    return differentiable(output, (x, lambda gradient: transpose(gradient, back)))
+
+
+class Take(FormulaOp):
+    split = 1
+
+    def cores(self, memory: Memory) -> Sequence[Host]:
+        source, indices = map(memory, self.operands)
+        return [source.take(indices, axis=0, mode="clip")]
+
+    def cpu(self, target: Target) -> list[Kernel]:
+        source, indices = self.operands
+        return [take_kernel(target, source, indices, self.formula)]
+
+
+def take(x: Array, indices: Array) -> Array:
+    """The rows of `x` at `indices`, a vector of integers. One out of range gives the nearest row.
+
+    It has no gradient by `x`.
+    """
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or not x.ndim:
+        raise WorkflowError(f"take needs rows and a vector of integers, not {x!r} and {indices!r}.")
+    output = result((*indices.shape, *x.shape[1:]), x.dtype, indices.rows)
+    emit(Take([x, indices], output))
+
+    def refuse(gradient: Array) -> Array:
+        raise WorkflowError(f"take has no gradient by {x!r}. Use stop_gradient, or a product.")
+
+    return differentiable(output, (x, refuse))
+
+
+def _loses_rows(action: str, x: Array) -> WorkflowError:
+    return WorkflowError(
+        f"{action} {x!r} this way would mix a batch's padding with its live rows. "
+        "Keep the first axis where it is."
+    )

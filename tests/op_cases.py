@@ -1,0 +1,251 @@
+"""The one table of op cases. It drives the parity, gradient and compilation tests."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from mokosh import kernels as ops
+from mokosh.engine import Array, gradients
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable
+    shapes: tuple
+    expected: Callable | None = None  # plain numpy, written apart from the op's own reference
+    positive: bool = False
+    smooth: bool = True  # has a gradient by every input
+
+    def inputs(self, dtype):
+        rng = np.random.default_rng(list(self.name.encode()))
+        draws = [rng.standard_normal(shape) for shape in self.shapes]
+        return [np.asarray(np.abs(x) + 0.5 if self.positive else x, dtype) for x in draws]
+
+    def scalar(self, *arrays):
+        """The output, and a sum of it in which every element has its own weight."""
+        output = self.function(*arrays)
+        weights = np.random.default_rng(1).standard_normal(output.shape)
+        return output, ops.sum(output * Array(weights, output.dtype))
+
+    def everything(self, *arrays):
+        if not self.smooth:
+            return [self.function(*arrays)]
+        output, scalar = self.scalar(*arrays)
+        return [output, *gradients(scalar, arrays)]
+
+
+def windows(x, size, stride, padding, fill=0.0):
+    size, stride, padding = (np.broadcast_to(v, 2) for v in (size, stride, padding))
+    pads = [(0, 0), (padding[0],) * 2, (padding[1],) * 2, (0, 0)]
+    padded = np.pad(x, pads, constant_values=fill)
+    view = np.lib.stride_tricks.sliding_window_view(padded, tuple(size), axis=(1, 2))
+    return view[:, :: stride[0], :: stride[1]]
+
+
+def matmul_case(m, n, k, flip_a=False, flip_b=False):
+    return Case(
+        f"matmul-{m}x{n}x{k}{'-ta' * flip_a}{'-tb' * flip_b}",
+        lambda a, b: ops.matmul(a, b, transpose_a=flip_a, transpose_b=flip_b),
+        ((k, m) if flip_a else (m, k), (n, k) if flip_b else (k, n)),
+        lambda a, b: (a.T if flip_a else a) @ (b.T if flip_b else b),
+    )
+
+
+def conv_case(images, size, filters, stride=1, padding=0):
+    return Case(
+        f"conv-{images}-{size}-{filters}-{stride}-{padding}".replace(" ", ""),
+        lambda x, w: ops.conv2d(x, w, stride, padding),
+        (images, (*size, images[3], filters)),
+        lambda x, w: np.einsum(
+            "nyxcij,ijcf->nyxf", windows(x, size, stride, padding), w, optimize=True
+        ),
+    )
+
+
+def pool_cases(images, size, stride, padding):
+    name, geometry = f"{images}-{size}-{stride}-{padding}".replace(" ", ""), (size, stride, padding)
+    yield Case(
+        f"max_pool-{name}",
+        lambda x: ops.max_pool(x, *geometry),
+        (images,),
+        lambda x: windows(x, *geometry, fill=-np.inf).max((4, 5)),
+    )
+    yield Case(
+        f"avg_pool-{name}",
+        lambda x: ops.avg_pool(x, *geometry),
+        (images,),
+        lambda x: windows(x, *geometry).mean((4, 5)),
+    )
+
+
+def reduce_case(name, shape, axis, keepdims=False):
+    return Case(
+        f"{name}-{shape}-{axis}".replace(" ", ""),
+        lambda x: getattr(ops, name)(x, axis, keepdims=keepdims),
+        (shape,),
+        lambda x: getattr(np, name)(x, axis, keepdims=keepdims),
+        positive=name in ("sum", "mean"),
+        smooth=not name.startswith("arg"),
+    )
+
+
+def softmax(x):
+    return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+
+def elementwise_cases():
+    erf = np.vectorize(math.erf)
+    unary = {
+        "negative": np.negative,
+        "exp": np.exp,
+        "sin": np.sin,
+        "cos": np.cos,
+        "abs": np.abs,
+        "tanh": np.tanh,
+        "erf": erf,
+        "relu": lambda x: np.maximum(x, 0),
+        "leaky_relu": lambda x: np.where(x < 0, x / 100, x),
+        "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+        "gelu": lambda x: x * (1 + erf(x / 2**0.5)) / 2,
+        "softmax": softmax,
+    }
+    for name, expected in unary.items():
+        yield Case(name, getattr(ops, name), ((7, 37),), expected)
+    for name in ("sqrt", "log"):
+        yield Case(name, getattr(ops, name), ((53,),), getattr(np, name), positive=True)
+    pairs = [((5, 19), (19,)), ((3, 1, 11), (4, 1)), ((), (67,)), ((1, 1), (1,))]
+    for number, name in enumerate(["add", "subtract", "multiply", "maximum", "minimum"]):
+        yield Case(name, getattr(ops, name), pairs[number % 4], getattr(np, name))
+    for name in ("divide", "power"):
+        yield Case(name, getattr(ops, name), pairs[1], getattr(np, name), positive=True)
+    for name in ("less", "less_equal", "equal", "not_equal"):
+        yield Case(name, getattr(ops, name), pairs[0], getattr(np, name), smooth=False)
+    yield Case("where", lambda a, b: ops.where(a > 0, a, b), pairs[0], lambda a, b: np.where(a > 0, a, b))
+
+    def chain(a, b):
+        return (2 - a) ** 2 * b / 3 + -(a**3) + 1 / (b * b + 1)
+
+    yield Case("operators", chain, ((301, 257), (301, 1)), chain)
+    for length in range(1, 18):
+        yield Case(f"remainder-{length}", lambda a, b: a * b + a, ((3, length), (length,)))
+
+
+def shape_cases():
+    yield Case("transpose", ops.transpose, ((13, 29),), np.transpose)
+    yield Case(
+        "transpose-4d",
+        lambda x: ops.transpose(x, (0, 3, 1, 2)) * 2,
+        ((2, 5, 3, 7),),
+        lambda x: x.transpose(0, 3, 1, 2) * 2,
+    )
+    yield Case("reshape", lambda x: ops.reshape(x * x, (-1, 6)) + 1, ((3, 2, 4),), lambda x: (x * x).reshape(-1, 6) + 1)
+    for shape in [(11,), (11, 1), (11, 37), (11, 28, 28, 1), (11, 5003)]:
+        picks = np.array([10, 0, 3, 3, -4, 99, 7] * 5, np.int32)
+        yield Case(
+            f"take-{shape}".replace(" ", ""),
+            lambda x, picks=picks: ops.take(x, Array(picks)) * 3,
+            (shape,),
+            lambda x, picks=picks: x[picks.clip(0, 10)] * 3,
+            smooth=False,
+        )
+
+
+def reduce_cases():
+    layouts = [
+        ((1,), None), ((100003,), None), ((7, 13), 0), ((7, 13), 1), ((5, 3, 67), (0, 2)),
+        ((5, 3, 67), 1), ((4099, 19), 0), ((3, 70001), -1), ((130, 1031), 0), ((2, 1, 5, 1), (1, 2)),
+    ]  # fmt: skip
+    for number, (shape, axis) in enumerate(layouts):
+        yield reduce_case("sum", shape, axis, keepdims=number % 2 == 0)
+        yield reduce_case(("max", "mean", "min")[number % 3], shape, axis)
+    for shape, axis in [((9, 10), 1), ((3001, 3), 0), ((2, 1, 5), 1)]:
+        yield reduce_case("argmax", shape, axis)
+        yield reduce_case("argmin", shape, axis, keepdims=True)
+
+
+def product_cases():
+    rng = np.random.default_rng(2)
+    sizes = [1, 2, 3, 5, 7, 13, 17, 31, 47, 61, 101]
+    for number in range(12):
+        yield matmul_case(*map(int, rng.choice(sizes, 3)), number % 2 == 1, number % 4 > 1)
+    # Large enough to be cut for threads in each direction, packed, and summed in chunks.
+    for shape in [(61, 101, 787), (263, 521, 259), (9, 7, 5003), (2003, 5, 33), (130, 300, 1100)]:
+        yield matmul_case(*shape)
+    yield Case("matrix-vector", ops.matmul, ((7, 19), (19,)), np.matmul)
+    yield Case("vector-matrix", ops.matmul, ((7,), (7, 19)), np.matmul)
+    yield Case("dot", ops.matmul, ((37,), (37,)), np.matmul)
+    yield Case(
+        "dense",
+        lambda x, w, b: ops.tanh(x @ w / 8 + b),
+        ((11, 67), (67, 21), (21,)),
+        lambda x, w, b: np.tanh(x @ w / 8 + b),
+    )
+
+
+def window_cases():
+    rng = np.random.default_rng(3)
+
+    def pair(low, high):
+        return tuple(map(int, rng.integers(low, high + 1, 2)))
+
+    for _ in range(8):
+        images = (int(rng.integers(1, 4)), *pair(5, 14), int(rng.choice([1, 3, 7, 17])))
+        filters = int(rng.choice([1, 5, 13, 29, 67]))
+        yield conv_case(images, pair(1, 5), filters, pair(1, 3), pair(0, 2))
+    yield conv_case((1, 1, 1, 1), (1, 1), 1)
+    yield conv_case((37, 12, 12, 20), (5, 5), 50)
+    yield conv_case((5, 23, 29, 32), (3, 3), 32, 1, 1)
+    yield conv_case((2, 4, 4, 3), (2, 2), 4, 3, 3)
+    for geometry in [
+        ((37, 8, 8, 50), 2, 2, 0), ((2, 7, 9, 3), 2, 2, 0), ((2, 9, 7, 19), 3, 2, 1),
+        ((1, 1, 1, 1), 1, 1, 0), ((3, 11, 10, 8), (4, 5), (1, 3), (2, 0)),
+    ]:  # fmt: skip
+        yield from pool_cases(*geometry)
+
+
+def network_cases():
+    def normalized(x, scale, shift):
+        axes = tuple(range(x.ndim - 1))
+        return (x - x.mean(axes)) / np.sqrt(x.var(axes) + 1e-5) * scale + shift
+
+    for shape in [(7, 1), (13, 19), (23, 11, 13, 37)]:
+        shapes = (shape, shape[-1:], shape[-1:])
+        yield Case(f"batch_norm-{len(shape)}d-{shape[-1]}", ops.batch_norm, shapes, normalized)
+
+    labels, weights = np.arange(13) * 3 % 7, np.linspace(0.5, 2, 7)
+    yield Case(
+        "cross_entropy",
+        lambda x: ops.cross_entropy(x, Array(labels)),
+        ((13, 7),),
+        lambda x: -np.log(softmax(x))[np.arange(13), labels].mean(),
+    )
+    yield Case(
+        "cross_entropy-smoothed-weighted",
+        lambda x: ops.cross_entropy(x, Array(labels), smoothing=0.2, class_weights=Array(weights)),
+        ((13, 7),),
+        lambda x: -((np.eye(7)[labels] * 0.8 + 0.2 / 7) * weights * np.log(softmax(x))).sum()
+        / weights[labels].sum(),
+    )
+    yield Case(
+        "binary_cross_entropy",
+        lambda x, y: ops.binary_cross_entropy(x, ops.sigmoid(y)),
+        ((13, 3), (13, 3)),
+        lambda x, y: (np.logaddexp(0, x) - x / (1 + np.exp(-y))).mean(),
+    )
+    yield Case("mse", ops.mean_squared_error, ((13, 3), (13, 3)), lambda x, y: ((x - y) ** 2).mean())
+    keys = np.arange(5, dtype=np.uint32)
+    yield Case("dropout", lambda x: ops.dropout(x, 0.3, Array(keys), salt=9), ((5, 3, 11),))
+    yield Case("uniform", lambda x: ops.uniform(Array(keys), (19,)) + x, ((5, 19),))
+
+
+CASES = [
+    *elementwise_cases(),
+    *shape_cases(),
+    *reduce_cases(),
+    *product_cases(),
+    *window_cases(),
+    *network_cases(),
+]

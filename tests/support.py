@@ -1,0 +1,85 @@
+"""Devices and comparisons that the tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from mokosh.engine import Array, Graph, NumpyDevice, Plan
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+GUARD = 256
+
+
+class GuardedDevice(NumpyDevice):
+    """Has memory apart from the host's, as a GPU has. Every buffer starts as NaN, with more NaN
+    on both sides: a stray read spoils the result, and `check` finds a stray write."""
+
+    shares_host_memory = False
+    reuses_buffers = False
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.blocks = []
+        self.uploads = self.downloads = 0
+
+    def allocate(self, nbytes):
+        block = super().allocate(nbytes + 2 * GUARD)
+        block[:] = 0xFF
+        self.blocks.append(block)
+        return block[GUARD:-GUARD]
+
+    def upload(self, host, buffer):
+        self.uploads += 1
+        super().upload(host, buffer)
+
+    def download(self, buffer, host):
+        self.downloads += 1
+        super().download(buffer, host)
+
+    def check(self):
+        for block in self.blocks:
+            assert (block[:GUARD] == 0xFF).all(), "a kernel wrote before its buffer"
+            assert (block[-GUARD:] == 0xFF).all(), "a kernel wrote past its buffer"
+
+
+def assert_close(actual, expected, tolerance):
+    """Equal within `tolerance` of the largest expected value. A NaN on either side fails."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    error = np.abs(actual.astype(np.float64) - expected.astype(np.float64)).max()
+    assert error <= tolerance * max(np.abs(expected.astype(np.float64)).max(), 1e-30)
+
+
+def compute(function, *inputs, device=None):
+    """Run ops on ndarrays, and return the ndarray or the list of them that `function` gives."""
+    device = device or GuardedDevice()
+    with Graph() as graph:
+        outputs = function(*(x if isinstance(x, Array) else Array(x) for x in inputs))
+    listed = [outputs] if isinstance(outputs, Array) else list(outputs)
+    Plan(graph, device, keep=listed).run()
+    if isinstance(device, GuardedDevice):
+        device.check()
+    values = [array.mem.copy() for array in listed]
+    return values[0] if isinstance(outputs, Array) else values
+
+
+def batch(values, live):
+    array = Array(values)
+    array.rows = Array(live, np.int32)
+    return array
+
+
+def mokosh(*args, env=None, **options):
+    """Run the command in a process of its own."""
+    return subprocess.run(
+        [sys.executable, "-m", "mokosh.launcher", *map(str, args)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        timeout=300,
+        **options,
+    )
