@@ -117,6 +117,12 @@ class Unit(Sleeper):
         return self.workflow.root
 
     @property
+    def path(self) -> str:
+        """The names of the nested workflows around the unit and its own, joined by slashes."""
+        outer = self.workflow
+        return self.name if outer is None or outer.workflow is None else f"{outer.path}/{self.name}"
+
+    @property
     def device(self) -> Device:
         return self.root.device
 

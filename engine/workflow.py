@@ -49,6 +49,7 @@ class Workflow(Unit):
 
     Attributes:
         units: The members in firing order, once initialized. Names are made unique.
+        finished: Whether the last `run` reached the end.
         folder: The run's folder, or None if nothing is to be saved.
     """
 
@@ -60,6 +61,7 @@ class Workflow(Unit):
         self.folder: RunFolder | None = None
         self.replay = True
         self.stopping = False
+        self.finished = False
         self._device: Device | None = None
         self._seed = 0
         self._scheduler: Scheduler | None = None
@@ -70,6 +72,12 @@ class Workflow(Unit):
         """Link each of `units` from the one before it."""
         for parent, child in itertools.pairwise(units):
             child.link_from(parent)
+
+    def insert(self, unit: Unit, *, after: Unit) -> None:
+        """Put `unit` between `after` and everything that is linked from it."""
+        for child in list(after.children):
+            child.unlink_from(after).link_from(unit)
+        unit.link_from(after)
 
     def loop(self, *units: Unit, until: Gate, after: Unit | None = None) -> Unit:
         """Repeat `units` in order until a gate holds; it is read after each trip.
@@ -129,7 +137,8 @@ class Workflow(Unit):
             self.prepare(**options)
         assert self._scheduler is not None
         self.stopping = False
-        self._scheduler.run()
+        self.finished = False
+        self.finished = self._scheduler.run()
         return self.results() if self.workflow is None else {}
 
     def stop(self) -> None:
@@ -143,10 +152,6 @@ class Workflow(Unit):
     def progress(self) -> tuple[int, int] | None:
         """Steps done and steps in all, where a subclass knows them."""
         return None
-
-    def members(self) -> list[Unit]:
-        """The units in firing order; raises if the graph can never run or end."""
-        return self.units or firing_order(self.name, self.start, self.end)
 
     def walk(self) -> Iterator[tuple[str, Unit]]:
         """Every unit at any depth, with its path: names joined by slashes."""

@@ -1,0 +1,111 @@
+"""The unit that walks through samples one batch a step."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from mokosh import kernels as ops
+from mokosh.engine import Array, Flag, InputError, OpUnit
+from mokosh.engine.array import Host
+from mokosh.engine.random import generator, random_key
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from .full_batch import FullBatchLoader
+
+
+class Feed(OpUnit):
+    """Gives a batch of one split at each step, epoch after epoch.
+
+    The cursor lives on the device, so Python runs only at an epoch's first and last step.
+
+    Attributes:
+        batch: The Arrays by key. All have `batch_size` rows, of which `rows` are live; the
+            padding repeats the first. `x` and `y` are two of them.
+        indices: The batch's sample indices.
+        keys: One random key for each sample, from the seed, the epoch and its index.
+        epoch: How many epochs have begun.
+        epoch_ended: True from an epoch's last batch until the next batch.
+    """
+
+    state_names = ("order", "count", "cursor", "epoch_key", "epoch", "ends_at", "epoch_ended")
+
+    def __init__(
+        self,
+        source: FullBatchLoader,
+        split: str,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.source, self.split, self.batch_size = source, split, batch_size
+        self.shuffle, self.drop_last = shuffle, drop_last
+        self.epoch = 0
+        self.ends_at = 0  # the step after this epoch's last
+        self.epoch_ended = Flag()
+
+    def initialize(self) -> None:
+        self.source.load(self.seed)
+        self._members = self.source.splits[self.split]
+        if not len(self._members):
+            raise InputError(f"the data set has no {self.split} samples.")
+        self.batch_size = min(self.batch_size, len(self._members))
+        self.samples = len(self._members) - self.drop_last * (len(self._members) % self.batch_size)
+        self.steps_per_epoch = -(-self.samples // self.batch_size)
+        self.order = Array.zeros(len(self._members), np.int32)
+        self.count, self.cursor = Array(0, np.int32), Array(0, np.int32)
+        self.epoch_key = Array(0, np.uint32)
+
+    def emit(self) -> None:
+        self.rows = ops.minimum(self.count - self.cursor, self.batch_size).keep()
+        slots = Array(np.arange(self.batch_size), np.int32)
+        self.indices = ops.take(self.order, self.cursor + ops.where(slots < self.rows, slots, 0))
+        self.indices.rows = self.rows
+        self.cursor += self.batch_size
+        self.keys = ops.cast(self.indices, np.uint32) + self.epoch_key
+
+        self._staged: dict[str, Array] = {}
+        if self.source.gathers_on_host:
+            example = self.source.host_batch(self._members[:1].repeat(self.batch_size))
+            self._staged = {key: Array(values) for key, values in example.items()}
+            for array in self._staged.values():
+                array.rows = self.rows
+        self.batch = self.source.normalized(self._staged or self.source.emit_gather(self.indices))
+        self.x, self.y = self.batch["x"], self.batch.get("y")
+
+    def fill(self, indices: ArrayLike) -> None:
+        """Begin an epoch over these samples, in this order; at most as many as the split has.
+
+        Anyone may call this between two steps. Otherwise the feed does, with its split.
+        """
+        order = np.asarray(indices)
+        if order.ndim != 1 or order.dtype.kind not in "iu" or not 0 < len(order) <= self.order.size:
+            raise InputError(f"fill takes a vector of 1 to {self.order.size} sample indices.")
+        if order.min() < 0 or order.max() >= self.source.size:
+            raise InputError(f"sample indices must lie in [0, {self.source.size}).")
+        self.epoch += 1
+        self.order.map_invalidate()[: len(order)] = order
+        self.count.mem, self.cursor.mem = len(order), 0
+        self.epoch_key.mem = random_key(self.seed, "samples", self.epoch)
+        self.ends_at, self.wake_at = self.step + -(-len(order) // self.batch_size), self.step
+
+    def wake(self) -> None:
+        if self.step >= self.ends_at:
+            self.fill(self._next_order()[: self.samples])
+        self.epoch_ended.set(self.step == self.ends_at - 1)
+        self.wake_at = self.step + 1 if self._staged or self.epoch_ended else self.ends_at - 1
+        if self._staged:
+            start = int(self.cursor.mem)
+            indices = self.order.mem[start : min(start + self.batch_size, int(self.count.mem))]
+            for key, values in self.source.host_batch(indices).items():
+                staged = self._staged[key].map_invalidate()
+                staged[: len(values)], staged[len(values) :] = values, values[0]
+
+    def _next_order(self) -> Host:
+        if not self.shuffle:
+            return self._members
+        return generator(self.seed, "shuffle", self.epoch + 1).permutation(self._members)

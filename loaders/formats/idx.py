@@ -1,0 +1,108 @@
+"""IDX files, gzipped or not, and folders of them named as MNIST's are."""
+
+import gzip
+import math
+import re
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+from mokosh.engine import InputError
+from mokosh.engine.array import Host
+
+from ..dataset import ArrayDataset, Dataset
+
+TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+MOST_DIMENSIONS = 8
+MOST_COMPRESSION = 1032  # deflate cannot shrink anything further
+BLOCK = 1 << 20
+
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "valid": {"valid", "val", "validation"},
+    "test": {"test", "testing", "t10k"},
+}
+_KEY_WORDS = {"x": {"images", "image"}, "y": {"labels", "label"}}
+
+
+def read_idx(path: Path) -> Host:
+    try:
+        with path.open("rb") as raw:
+            zipped, room = raw.peek(2)[:2] == b"\x1f\x8b", path.stat().st_size
+            file = gzip.GzipFile(fileobj=raw) if zipped else raw
+            magic = file.read(4)
+            if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in TYPES:
+                raise InputError(f"{path} is not an IDX file: it begins with {magic!r}.")
+            if not 1 <= magic[3] <= MOST_DIMENSIONS:
+                raise InputError(f"{path} has {magic[3]} dimensions, not 1 to {MOST_DIMENSIONS}.")
+            shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
+            dtype = np.dtype(TYPES[magic[2]])
+            wanted = math.prod(shape) * dtype.itemsize
+            promise = f"its header promises {'x'.join(map(str, shape))} values"
+            cut_short = InputError(f"{path} is cut short: {promise}. Fetch or write it again.")
+            if wanted > room * (MOST_COMPRESSION if zipped else 1):
+                raise cut_short
+            data = np.empty(wanted, np.uint8)
+            for start in range(0, wanted, BLOCK):
+                block = data[start : start + BLOCK]
+                if file.readinto(block.data) < len(block):
+                    raise cut_short
+            if file.read(1):
+                raise InputError(f"{path} is too long: {promise}, and more follow.")
+    except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
+        raise InputError(f"{path} is damaged: {error}. Fetch or write it again.") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except MemoryError as error:
+        raise InputError(f"{path} does not fit in memory.") from error
+    return data.view(dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
+
+
+def find_files(folder: Path) -> dict[str, dict[str, Path]]:
+    """A folder's IDX files, by split and key. Of a file and its .gz, the first is taken."""
+    found: dict[str, dict[str, Path]] = {}
+    for path in sorted(folder.iterdir()):
+        name = path.name.lower()
+        words = set(re.split(r"[^a-z0-9]+", name))
+        key = next((key for key, own in _KEY_WORDS.items() if own & words), None)
+        if key is None or name[0] == "." or path.is_dir() or not re.search("idx|ubyte", name):
+            continue
+        split = next((split for split, own in _SPLIT_WORDS.items() if own & words), "train")
+        other = found.setdefault(split, {}).setdefault(key, path)
+        if other != path and name != f"{other.name.lower()}.gz":
+            raise InputError(
+                f"{folder} has two files for the same {split} data, {other.name} and {path.name}. "
+                "Move one away."
+            )
+    return {split: found[split] for split in _SPLIT_WORDS if split in found}
+
+
+def open_folder(folder: Path) -> Dataset:
+    try:
+        files = find_files(folder)
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}.") from error
+    if "train" not in files:
+        raise InputError(
+            f"{folder} has no IDX files to train on. They are named like train-images-idx3-ubyte "
+            "and train-labels-idx1-ubyte, with or without .gz."
+        )
+    keys = {"x"}.union(*files.values())
+    parts = {}
+    for split, paths in files.items():
+        for key in keys - set(paths):
+            missing = "images" if key == "x" else "labels"
+            raise InputError(f"{folder} lacks the {missing} that go with {min(paths.values()).name}.")
+        part = parts[split] = {key: read_idx(path) for key, path in paths.items()}
+        if "y" in part and len(part["y"]) != len(part["x"]):
+            raise InputError(
+                f"{paths['x']} has {len(part['x'])} images, but {paths['y']} has "
+                f"{len(part['y'])} labels."
+            )
+        if part["x"].ndim == 3:
+            part["x"] = part["x"][..., None]
+    try:
+        return ArrayDataset(parts)
+    except InputError as error:
+        raise InputError(f"{folder}: {error}") from error

@@ -1,0 +1,37 @@
+"""Layers, losses, solvers, schedules and the Trainer."""
+
+from .layers import GELU, AvgPool, BatchNorm, Conv2d, Dense, Dropout, GlobalAvgPool, GlobalMaxPool, Layer, LeakyReLU, MaxPool, ReLU, Sigmoid, Tanh
+from .losses import MSE, BinaryCrossEntropy, CrossEntropy, Loss
+from .model import Model
+from .schedules import Constant, Cosine, Step, WarmUp
+from .solvers import SGD, AdamW
+from .trainer import Trainer
+
+__all__ = [
+    "AdamW",
+    "AvgPool",
+    "BatchNorm",
+    "BinaryCrossEntropy",
+    "Constant",
+    "Conv2d",
+    "Cosine",
+    "CrossEntropy",
+    "Dense",
+    "Dropout",
+    "GELU",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
+    "Layer",
+    "LeakyReLU",
+    "Loss",
+    "MSE",
+    "MaxPool",
+    "Model",
+    "ReLU",
+    "SGD",
+    "Sigmoid",
+    "Step",
+    "Tanh",
+    "Trainer",
+    "WarmUp",
+]

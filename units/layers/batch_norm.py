@@ -1,0 +1,38 @@
+"""Batch normalisation."""
+
+import numpy as np
+from mokosh import kernels as ops
+from mokosh.engine import Array, InputError
+from mokosh.engine.errors import number
+
+from .base import Layer
+
+
+class BatchNorm(Layer):
+    """Normalises each channel (the last axis): by the batch in training, else by running averages.
+
+    `momentum` is the weight of each new batch in those averages, as in PyTorch.
+    """
+
+    def __init__(
+        self, momentum: float = 0.1, epsilon: float = 1e-5, *, name: str | None = None
+    ) -> None:
+        super().__init__(name=name)
+        self.momentum, self.epsilon = number("momentum", momentum), number("epsilon", epsilon)
+        if self.momentum > 1:
+            raise InputError(f"the momentum of BatchNorm must be at most 1, not {momentum}.")
+
+    def build(self, x: Array, rng: np.random.Generator) -> None:
+        ones, zeros = np.ones(x.shape[-1], x.dtype), np.zeros(x.shape[-1], x.dtype)
+        self.parameters = {"scale": Array(ones), "shift": Array(zeros)}
+        self.buffers = {"mean": Array(zeros), "variance": Array(ones)}
+
+    def forward(self, x: Array, training: bool) -> Array:
+        scale, shift = self.parameters["scale"], self.parameters["shift"]
+        mean, variance = running = self.buffers["mean"], self.buffers["variance"]
+        if training:
+            return ops.batch_norm(
+                x, scale, shift, running, momentum=self.momentum, epsilon=self.epsilon
+            )
+        gain = scale / ops.sqrt(variance + self.epsilon)
+        return (x - mean) * gain + shift

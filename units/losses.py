@@ -1,0 +1,143 @@
+"""Loss units."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mokosh import kernels as ops
+from mokosh.engine import Array, InputError, OpUnit, WorkflowError
+from mokosh.engine.errors import number
+
+Batch = Mapping[str, Array]
+
+
+class Loss(OpUnit):
+    """Compares `input`, the network's output, with the loader's `batch`, giving the scalar `value`.
+
+    Attributes:
+        classes: The loader's, if "y" holds labels.
+        activation: What makes outputs into probabilities: "softmax", "sigmoid" or None.
+    """
+
+    activation: str | None = None
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.classes: Sequence[Any] | None = None
+        self.demand("input", "batch")
+
+    def measure(self, outputs: Array, batch: Batch) -> Array:
+        """Emit the mean loss of a batch."""
+        raise NotImplementedError
+
+    def mass(self, batch: Batch) -> Array | None:
+        """What that mean was divided by, if not the number of samples."""
+        return None
+
+    def emit(self) -> None:
+        self.value = self.measure(self.input, self.batch)
+
+    def targets(self, outputs: Array, batch: Batch) -> Array:
+        """What the outputs should be, in their own shape. Labels become one-hot rows."""
+        y = batch.get("y", batch["x"])
+        if self.classes is not None:
+            y = ops.reshape(y, (-1, 1))
+            if outputs.shape[1:] != (1,) or len(self.classes) != 2 or self.activation != "sigmoid":
+                self._require_one_output_a_class(outputs)
+                y = ops.equal(y, Array(np.arange(len(self.classes)), np.int32))
+        if y.size != outputs.size:
+            raise WorkflowError(
+                f"the last layer gives {outputs.size // outputs.shape[0]} outputs a sample, and "
+                f"the targets have {y.size // y.shape[0]}. Change the layer; or, if y holds "
+                'labels, pass task="classification" with the data.'
+            )
+        return ops.reshape(ops.cast(y, outputs.dtype), outputs.shape)
+
+    def _require_one_output_a_class(self, outputs: Array) -> None:
+        count = len(self.classes or ())
+        if outputs.shape[1:] != (count,):
+            raise WorkflowError(
+                f"the data has {count} classes, but the last layer gives outputs of shape "
+                f"{outputs.shape[1:]}. End with Dense({count}); or, if y is a quantity, pass "
+                'task="regression" with the data.'
+            )
+
+
+class CrossEntropy(Loss):
+    """Softmax cross-entropy of raw outputs against labels.
+
+    Args:
+        smoothing: The share of each target that is spread evenly over all classes.
+        class_weights: One for each of the loader's `classes`, or a dict by label in which
+            those left out weigh 1. The loss is then a weighted mean.
+    """
+
+    activation: str | None = "softmax"
+
+    def __init__(
+        self,
+        smoothing: float = 0.0,
+        class_weights: Sequence[float] | Mapping[Any, float] | None = None,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.smoothing, self.class_weights = number("smoothing", smoothing, below=1), class_weights
+        self._weights: Array | None = None
+
+    def initialize(self) -> None:
+        if self.classes is None:
+            raise WorkflowError(
+                "CrossEntropy needs labels. If y holds labels written as floats, pass "
+                'task="classification" with the data; for quantities, use MSE.'
+            )
+        weights = self.class_weights
+        if isinstance(weights, Mapping):
+            for label in weights.keys() - self.classes:
+                raise InputError(f"class_weights names {label!r}; the classes are {self.classes}.")
+            weights = [weights.get(label, 1.0) for label in self.classes]
+        if weights is not None:
+            self._weights = Array([number("a class weight", x) for x in weights], self.input.dtype)
+
+    def measure(self, outputs: Array, batch: Batch) -> Array:
+        self._require_one_output_a_class(outputs)
+        return ops.cross_entropy(
+            outputs, batch["y"], smoothing=self.smoothing, class_weights=self._weights
+        )
+
+    def mass(self, batch: Batch) -> Array | None:
+        return None if self._weights is None else ops.sum(ops.take(self._weights, batch["y"]))
+
+
+class BinaryCrossEntropy(Loss):
+    """Cross-entropy after a sigmoid of each raw output.
+
+    It takes two classes with one output, labels with one output each, or targets in [0, 1].
+    """
+
+    activation = "sigmoid"
+
+    def measure(self, outputs: Array, batch: Batch) -> Array:
+        return ops.binary_cross_entropy(outputs, self.targets(outputs, batch))
+
+
+class MSE(Loss):
+    """The mean squared error. Data without "y" has its own input as the target."""
+
+    def measure(self, outputs: Array, batch: Batch) -> Array:
+        return ops.mean_squared_error(outputs, self.targets(outputs, batch))
+
+
+class DefaultLoss(CrossEntropy):
+    """Cross-entropy if the data turns out to have labels, else the mean squared error."""
+
+    def __init__(self) -> None:
+        super().__init__(name="Loss")
+
+    def initialize(self) -> None:
+        self.activation = None if self.classes is None else "softmax"
+
+    def measure(self, outputs: Array, batch: Batch) -> Array:
+        if self.classes is None:
+            return ops.mean_squared_error(outputs, self.targets(outputs, batch))
+        return super().measure(outputs, batch)

@@ -1,0 +1,184 @@
+"""A trained network with all that it needs to predict, and its file."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mokosh.engine import Array, Device, Graph, InputError, Plan, open_device
+from mokosh.engine.array import Host
+from mokosh.engine.storage import State, load_state, save_state
+from mokosh.loaders import Normalizer
+from mokosh.loaders.columns import numeric
+from numpy.typing import ArrayLike
+
+from . import layers as built_in
+from .layers import Layer
+
+FORMAT_VERSION = 1
+FILE_NAME = "model.safetensors"
+BATCH_SIZES = (1, 16, 128)  # a plan is compiled for each, when first needed
+
+
+def describe_layers(layers: Sequence[Layer]) -> list[dict[str, Any]]:
+    def kind(cls: type[Layer]) -> str:
+        is_ours = getattr(built_in, cls.__name__, None) is cls
+        return cls.__name__ if is_ours else f"custom:{cls.__name__}"
+
+    return [{"type": kind(type(x)), "name": x.name, "arguments": x.arguments()} for x in layers]
+
+
+class Model:
+    """Layers, weights, normalizers and class names. Get one from `Model.load` or `Trainer.model`.
+
+    Attributes:
+        classes: The labels, in the order of the probabilities; None for regression.
+        input_shape: The shape of one sample.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        custom_layers: Sequence[type[Layer]] = (),
+        device: Device | None = None,
+    ) -> None:
+        self._state, self._device = dict(state), device
+        self.classes: list[Any] | None = state["classes"]
+        self.input_shape = tuple(state["input_shape"])
+        self._dtype = np.dtype(state["dtype"])
+        self._normalizer = Normalizer.from_state(self._under("normalizer/"))
+        self._target_normalizer = Normalizer.from_state(self._under("target_normalizer/"))
+        known = {name: getattr(built_in, name) for name in built_in.__all__}
+        known |= {f"custom:{cls.__name__}": cls for cls in custom_layers}
+        self._layers: dict[str, Layer] = {}
+        self._plans: dict[int, tuple[Array, Plan, Array]] = {}
+        for layer in state["layers"]:
+            if layer["type"] not in known:
+                name = layer["type"].removeprefix("custom:")
+                raise InputError(
+                    f"the model has a layer of its author's own, {name}. Load it from Python: "
+                    f"Model.load(path, custom_layers=[{name}])."
+                )
+            self._layers[layer["name"]] = known[layer["type"]](**layer["arguments"])
+        self._build()
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        custom_layers: Sequence[type[Layer]] = (),
+        device: Device | None = None,
+    ) -> Model:
+        """Read a run's folder, or a model file. No code is ever imported on a file's word."""
+        file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        if not file.is_file():
+            raise InputError(
+                f"there is no model at {file}. Give the folder of a run that finished an epoch."
+            )
+        state = load_state(file, "model", FORMAT_VERSION)
+        try:
+            return cls(state, custom_layers, device)
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from error
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{file} is damaged: {error!r}.") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        save_model(Path(path), self._state)
+
+    def outputs(self, x: ArrayLike) -> Host:
+        """The last layer's outputs for samples that are as the training data was, not normalised."""
+        samples = self.conform(x)
+        size = next((size for size in BATCH_SIZES if size >= len(samples)), BATCH_SIZES[-1])
+        inputs, plan, outputs = self._plan(size)
+        results = np.empty((len(samples), *outputs.shape[1:]), outputs.dtype)
+        for start in range(0, len(samples), size):
+            batch = samples[start : start + size]
+            inputs.map_write()[: len(batch)] = batch.reshape(-1, *self.input_shape)
+            plan.run()
+            results[start : start + size] = outputs.mem[: len(batch)]
+        return results
+
+    def predict(self, x: ArrayLike) -> Host:
+        """One label for each sample, or its targets in their original units."""
+        return self.interpret(self.outputs(x))[0]
+
+    def probabilities(self, x: ArrayLike) -> Host:
+        """(samples, classes), in the order of `classes`."""
+        probabilities = self.interpret(self.outputs(x))[1]
+        if probabilities is None:
+            raise InputError("this model has no classes, and so no probabilities. Use predict().")
+        return probabilities
+
+    def interpret(self, outputs: Host) -> tuple[Host, Host | None]:
+        """The predictions that `outputs` stand for, and the probabilities of any classes."""
+        activation = self._state["activation"]
+        if activation == "sigmoid":
+            outputs = np.exp(-np.logaddexp(0, -outputs))
+        elif activation == "softmax":
+            outputs = np.exp(outputs - outputs.max(1, keepdims=True))
+            outputs /= outputs.sum(1, keepdims=True)
+        if self.classes is None:
+            shape = tuple(self._state["target_shape"])
+            if math.prod(shape) != math.prod(outputs.shape[1:]):
+                return outputs, None
+            values = self._target_normalizer.invert(outputs.reshape(-1, *shape)).astype(self._dtype)
+            return values[:, 0] if shape == (1,) else values, None
+        if outputs.shape[1] < len(self.classes):
+            outputs = np.hstack([1 - outputs, outputs])
+        labels = np.fromiter(self.classes, object)
+        if len({type(label) for label in self.classes}) == 1 and np.isscalar(self.classes[0]):
+            labels = np.array(self.classes)
+        return labels[outputs.argmax(1)], outputs
+
+    def conform(self, x: ArrayLike) -> Host:
+        """`x` as rows of samples. Flat rows, one bare sample and missing axes of length 1 will do."""
+        samples, wanted = np.asarray(x), [n for n in self.input_shape if n != 1]
+
+        def fits(shape: Sequence[int]) -> bool:
+            given = [n for n in shape if n != 1]
+            return given == wanted or (
+                math.prod(given) == math.prod(wanted) and 1 in (len(given), len(wanted))
+            )
+
+        if not (samples.ndim and fits(samples.shape[1:])):
+            if not fits(samples.shape):
+                raise InputError(
+                    f"the model takes samples of shape {self.input_shape}, and the input has "
+                    f"shape {samples.shape}. Put the samples along the first axis, channels last."
+                )
+            samples = samples[None]
+        return numeric("the input", samples, self._dtype)
+
+    def _under(self, prefix: str) -> State:
+        return {k.removeprefix(prefix): v for k, v in self._state.items() if k.startswith(prefix)}
+
+    def _build(self) -> None:
+        """Walk one sample through the layers, so that each can be given its weights."""
+        with Graph():
+            x = Array.zeros((1, *self.input_shape), self._dtype)
+            for name, layer in self._layers.items():
+                layer.build(x, np.random.default_rng(0))
+                for key, array in layer.weights().items():
+                    array.mem = self._state[f"weights/{name}/{key}"].reshape(array.shape)
+                x = layer.forward(x, training=False)
+
+    def _plan(self, size: int) -> tuple[Array, Plan, Array]:
+        if size not in self._plans:
+            self._device = self._device or open_device()
+            inputs = Array.zeros((size, *self.input_shape), self._dtype)
+            with Graph() as graph:
+                x = self._normalizer.emit(inputs, self._dtype)
+                for layer in self._layers.values():
+                    x = layer.forward(x, training=False)
+            self._plans[size] = inputs, Plan(graph, self._device, keep=[x]), x
+        return self._plans[size]
+
+
+def save_model(path: Path, state: Mapping[str, Any]) -> None:
+    save_state(path, state, "model", FORMAT_VERSION)
