@@ -14,6 +14,9 @@ from .storage import to_json, write_file
 FORMAT_VERSION = 1
 MARKER = "run.json"
 METRICS = "metrics.jsonl"
+MODEL = "model.safetensors"
+RESULT = "result.json"
+LOG = "log.txt"
 
 
 class RunFolder:
@@ -36,9 +39,13 @@ class RunFolder:
         self._path = None if path is None else Path(path)
         self._name = re.sub(r"[^\w.-]+", "-", name)
         self._config = dict(config or {})
-        self._metrics: list[str] = []
-        self.made = False
-        if self._path is not None and (self._path / MARKER).exists() and not overwrite:
+        self._made = False
+        self._overwrite = overwrite
+        if self._path is not None and (self._path / MARKER).exists():
+            self._require_overwrite()
+
+    def _require_overwrite(self) -> None:
+        if not self._overwrite:
             raise InputError(
                 f"{self._path} already holds a run. Choose another folder, or pass --overwrite."
             )
@@ -46,10 +53,14 @@ class RunFolder:
     @property
     def path(self) -> Path:
         """The folder, which exists once this has been asked for."""
-        if not self.made or self._path is None:
+        if not self._made or self._path is None:
             try:
                 self._path = self._path or self._claim_new()
                 self._path.mkdir(parents=True, exist_ok=True)
+                if (self._path / MARKER).exists():
+                    self._require_overwrite()
+                    for name in (METRICS, MODEL, RESULT, LOG):
+                        (self._path / name).unlink(missing_ok=True)
             except OSError as error:
                 raise InputError(
                     f"cannot make the run folder {error.filename}: {error.strerror}. "
@@ -57,7 +68,7 @@ class RunFolder:
                 ) from error
             facts = {"format": "run", "version": FORMAT_VERSION, "config": self._config}
             write_file(self._path / MARKER, to_json(facts, indent=2).encode())
-            self.made = True
+            self._made = True
         return self._path
 
     def _claim_new(self) -> Path:
@@ -74,5 +85,6 @@ class RunFolder:
 
     def add_metrics(self, record: Mapping[str, Any]) -> None:
         """Add a line to metrics.jsonl."""
-        self._metrics.append(to_json(record) + "\n")
-        write_file(self.path / METRICS, "".join(self._metrics).encode())
+        path = self.path / METRICS
+        earlier = path.read_bytes() if path.exists() else b""
+        write_file(path, earlier + f"{to_json(record)}\n".encode())

@@ -104,6 +104,10 @@ class Unit(Sleeper):
             self.demand(mine)
         return self
 
+    def links(self) -> Mapping[str, tuple[Unit, str]]:
+        """The data edges: for each linked attribute, its source and its name there."""
+        return self._links
+
     def demand(self, *names: str) -> Self:
         """Name attributes that must be set or linked before `initialize`."""
         self._demands += [name for name in names if name not in self._demands]

@@ -3,12 +3,35 @@
 from mokosh.engine.array import OPERATORS
 
 from .activations import gelu, leaky_relu, relu, sigmoid, softmax, tanh
-from .normalization import batch_norm
 from .conv import conv2d
-from .elementwise import abs, add, assign, cast, cos, divide, equal, erf, exp, less, less_equal, log, maximum, minimum, multiply, negative, not_equal, power, sin, sqrt, subtract, where
+from .elementwise import (
+    abs,
+    add,
+    assign,
+    cast,
+    cos,
+    divide,
+    equal,
+    erf,
+    exp,
+    less,
+    less_equal,
+    log,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    not_equal,
+    power,
+    sin,
+    sqrt,
+    subtract,
+    where,
+)
 from .losses import binary_cross_entropy, cross_entropy, mean_squared_error
-from .product import matmul
+from .normalization import batch_norm
 from .pool import avg_pool, max_pool
+from .product import matmul
 from .random import dropout, uniform
 from .reduce import argmax, argmin, max, mean, min, sum
 from .shapes import reshape, stop_gradient, take, transpose

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+
 from mokosh.engine import Array, WorkflowError, differentiable
 from mokosh.engine.array import Host
 from mokosh.engine.cpu.ir import Kernel

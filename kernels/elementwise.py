@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
-from mokosh.engine import Array, differentiable
 from numpy.typing import DTypeLike
+
+from mokosh.engine import Array, differentiable
 
 from .expr import Expr, apply, load, select, term
 from .formula import evaluate, update

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
+
 from mokosh.engine import Array, WorkflowError
 from mokosh.engine.array import Host, Shape
 from mokosh.engine.graph import Memory
-from numpy.typing import DTypeLike
 
 Term: TypeAlias = "Expr | Array | float"
 
@@ -38,9 +39,33 @@ def _erf(x: Host) -> Host:
 NUMPY: dict[str, Callable[..., Any]] = {
     **{
         name: getattr(np, name)
-        for name in "add subtract multiply divide negative power sqrt exp log log1p tanh sin cos "
-        "abs maximum minimum less less_equal equal not_equal bitwise_and bitwise_or bitwise_xor "
-        "right_shift where".split()
+        for name in [
+            "add",
+            "subtract",
+            "multiply",
+            "divide",
+            "negative",
+            "power",
+            "sqrt",
+            "exp",
+            "log",
+            "log1p",
+            "tanh",
+            "sin",
+            "cos",
+            "abs",
+            "maximum",
+            "minimum",
+            "less",
+            "less_equal",
+            "equal",
+            "not_equal",
+            "bitwise_and",
+            "bitwise_or",
+            "bitwise_xor",
+            "right_shift",
+            "where",
+        ]
     },
     "erf": _erf,
 }

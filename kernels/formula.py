@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from typing import Self
 
 import numpy as np
+
 from mokosh.engine import Array, WorkflowError
 from mokosh.engine.array import Host, Shape, Storage
 from mokosh.engine.cpu.ir import Kernel
@@ -58,7 +59,9 @@ class FormulaOp(Op):
     def reference(self, memory: Memory) -> None:
         values = compute(self._order, memory, self.cores(memory))
         # A bare load is a view of memory that an earlier store may overwrite.
-        results = [np.array(values[x]) if x.function == "load" else values[x] for _, x in self.formula]
+        results = [
+            np.array(values[x]) if x.function == "load" else values[x] for _, x in self.formula
+        ]
         for target, value in zip(self.writes, results, strict=True):
             memory(target)[...] = value
 

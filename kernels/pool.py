@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+
 from mokosh.engine import Array, InputError, differentiable
 from mokosh.engine.array import Host
 from mokosh.engine.cpu.ir import Kernel

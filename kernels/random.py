@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+
 from mokosh.engine import Array, WorkflowError
 from mokosh.engine.errors import number
 

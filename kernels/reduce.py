@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
+
 from mokosh.engine import Array, WorkflowError, differentiable
 from mokosh.engine.array import Host, Shape, Storage
 from mokosh.engine.cpu.ir import Kernel
@@ -33,7 +34,10 @@ class Reduce(FormulaOp):
         self._inner = nodes(reduction.values)
 
     def cores(self, memory: Memory) -> Sequence[Host]:
-        values, (kind, axes) = compute(self._inner, memory), (self.reduction.kind, self.reduction.axes)
+        values, (kind, axes) = (
+            compute(self._inner, memory),
+            (self.reduction.kind, self.reduction.axes),
+        )
         return [
             _NUMPY[kind]
             .reduce(np.broadcast_to(values[value], self.domain), axes, _wide(kind, value))

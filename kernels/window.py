@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+
 from mokosh.engine import Array, InputError, WorkflowError
 from mokosh.engine.array import Host, Shape
 from mokosh.engine.errors import whole_number
@@ -37,7 +38,9 @@ class Window:
                 f"convolution and pooling need float images as (batch, height, width, channels), "
                 f"not {x!r}. Grey images need a last axis of length 1."
             )
-        window = cls(x.shape, pair("size", size), pair("stride", stride), pair("padding", padding, 0))
+        window = cls(
+            x.shape, pair("size", size), pair("stride", stride), pair("padding", padding, 0)
+        )
         if min(window.steps) < 1:
             raise WorkflowError(
                 f"a window of {window.size[0]}x{window.size[1]} does not fit images of "

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
 from mokosh.engine import InputError
 from mokosh.engine.array import Host
 

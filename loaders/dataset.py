@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
 from mokosh.engine import InputError
 from mokosh.engine.array import Host
 from mokosh.engine.errors import suggest
-from numpy.typing import ArrayLike
 
 SPLITS = ("train", "valid", "test")
 TASKS = ("classification", "regression")

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
+
 from mokosh import kernels as ops
 from mokosh.engine import Array, Flag, InputError, OpUnit
 from mokosh.engine.array import Host
 from mokosh.engine.random import generator, random_key
-from numpy.typing import ArrayLike
 
 if TYPE_CHECKING:
     from .full_batch import FullBatchLoader

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
 from mokosh import kernels as ops
 from mokosh.engine import Array, InputError
 from mokosh.engine.array import Host
 from mokosh.engine.errors import number, suggest, whole_number
 from mokosh.engine.random import generator
-from numpy.typing import ArrayLike, DTypeLike
 
 from . import normalizers
 from .columns import holds_labels, number_labels, numeric
@@ -88,7 +89,9 @@ class FullBatchLoader(Feed):
     def emit_gather(self, indices: Array) -> Mapping[str, Array]:
         """`gather` as ops. A subclass that overrides this one keeps the step on the device."""
         if not self._pinned:
-            self._pinned = {k: Array(self._storable(v), copy=False) for k, v in self.columns.items()}
+            self._pinned = {
+                k: Array(self._storable(v), copy=False) for k, v in self.columns.items()
+            }
         return {key: ops.take(column, indices) for key, column in self._pinned.items()}
 
     def feed(self, split: str, batch_size: int | None = None) -> Feed:
@@ -118,7 +121,9 @@ class FullBatchLoader(Feed):
         self.normalizer.fit(columns["x"], train)
         self.target_normalizer = Normalizer()
         if "y" in columns and self.classes is None:
-            self.target_normalizer = self._choices[1] or normalizers.for_targets(columns["y"], train)
+            self.target_normalizer = self._choices[1] or normalizers.for_targets(
+                columns["y"], train
+            )
             self.target_normalizer.fit(columns["y"], train)
         self.columns = columns
 

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
 from mokosh import kernels as ops
 from mokosh.engine import Array, InputError
 from mokosh.engine.array import Host
 from mokosh.engine.errors import number, suggest
-from numpy.typing import ArrayLike, DTypeLike
 
 from .columns import chunks
 

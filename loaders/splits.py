@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+
 from mokosh.engine import InputError
 from mokosh.engine.array import Host
 
@@ -32,7 +33,9 @@ def hold_out(
     # Round down, then give the samples still owed to the classes that lost most by it.
     exact = sizes * ratio
     held = np.floor(exact + 1e-9).clip(1, sizes - 1).astype(int)
-    open_classes = [at for at in np.argsort(held - exact, kind="stable") if held[at] < sizes[at] - 1]
+    open_classes = [
+        at for at in np.argsort(held - exact, kind="stable") if held[at] < sizes[at] - 1
+    ]
     held[open_classes[: max(0, round(len(pool) * ratio) - held.sum())]] += 1
 
     by_class = shuffled[np.argsort(groups, kind="stable")]

@@ -123,7 +123,9 @@ def elementwise_cases():
         yield Case(name, getattr(ops, name), pairs[1], getattr(np, name), positive=True)
     for name in ("less", "less_equal", "equal", "not_equal"):
         yield Case(name, getattr(ops, name), pairs[0], getattr(np, name), smooth=False)
-    yield Case("where", lambda a, b: ops.where(a > 0, a, b), pairs[0], lambda a, b: np.where(a > 0, a, b))
+    yield Case(
+        "where", lambda a, b: ops.where(a > 0, a, b), pairs[0], lambda a, b: np.where(a > 0, a, b)
+    )
 
     def chain(a, b):
         return (2 - a) ** 2 * b / 3 + -(a**3) + 1 / (b * b + 1)
@@ -141,7 +143,12 @@ def shape_cases():
         ((2, 5, 3, 7),),
         lambda x: x.transpose(0, 3, 1, 2) * 2,
     )
-    yield Case("reshape", lambda x: ops.reshape(x * x, (-1, 6)) + 1, ((3, 2, 4),), lambda x: (x * x).reshape(-1, 6) + 1)
+    yield Case(
+        "reshape",
+        lambda x: ops.reshape(x * x, (-1, 6)) + 1,
+        ((3, 2, 4),),
+        lambda x: (x * x).reshape(-1, 6) + 1,
+    )
     for shape in [(11,), (11, 1), (11, 37), (11, 28, 28, 1), (11, 5003)]:
         picks = np.array([10, 0, 3, 3, -4, 99, 7] * 5, np.int32)
         yield Case(
@@ -226,8 +233,10 @@ def network_cases():
         "cross_entropy-smoothed-weighted",
         lambda x: ops.cross_entropy(x, Array(labels), smoothing=0.2, class_weights=Array(weights)),
         ((13, 7),),
-        lambda x: -((np.eye(7)[labels] * 0.8 + 0.2 / 7) * weights * np.log(softmax(x))).sum()
-        / weights[labels].sum(),
+        lambda x: (
+            -((np.eye(7)[labels] * 0.8 + 0.2 / 7) * weights * np.log(softmax(x))).sum()
+            / weights[labels].sum()
+        ),
     )
     yield Case(
         "binary_cross_entropy",
@@ -235,7 +244,9 @@ def network_cases():
         ((13, 3), (13, 3)),
         lambda x, y: (np.logaddexp(0, x) - x / (1 + np.exp(-y))).mean(),
     )
-    yield Case("mse", ops.mean_squared_error, ((13, 3), (13, 3)), lambda x, y: ((x - y) ** 2).mean())
+    yield Case(
+        "mse", ops.mean_squared_error, ((13, 3), (13, 3)), lambda x, y: ((x - y) ** 2).mean()
+    )
     keys = np.arange(5, dtype=np.uint32)
     yield Case("dropout", lambda x: ops.dropout(x, 0.3, Array(keys), salt=9), ((5, 3, 11),))
     yield Case("uniform", lambda x: ops.uniform(Array(keys), (19,)) + x, ((5, 19),))

@@ -1,6 +1,21 @@
 """Layers, losses, solvers, schedules and the Trainer."""
 
-from .layers import GELU, AvgPool, BatchNorm, Conv2d, Dense, Dropout, GlobalAvgPool, GlobalMaxPool, Layer, LeakyReLU, MaxPool, ReLU, Sigmoid, Tanh
+from .layers import (
+    GELU,
+    AvgPool,
+    BatchNorm,
+    Conv2d,
+    Dense,
+    Dropout,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    Layer,
+    LeakyReLU,
+    MaxPool,
+    ReLU,
+    Sigmoid,
+    Tanh,
+)
 from .losses import MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from .model import Model
 from .schedules import Constant, Cosine, Step, WarmUp
@@ -8,6 +23,9 @@ from .solvers import SGD, AdamW
 from .trainer import Trainer
 
 __all__ = [
+    "GELU",
+    "MSE",
+    "SGD",
     "AdamW",
     "AvgPool",
     "BatchNorm",
@@ -18,17 +36,14 @@ __all__ = [
     "CrossEntropy",
     "Dense",
     "Dropout",
-    "GELU",
     "GlobalAvgPool",
     "GlobalMaxPool",
     "Layer",
     "LeakyReLU",
     "Loss",
-    "MSE",
     "MaxPool",
     "Model",
     "ReLU",
-    "SGD",
     "Sigmoid",
     "Step",
     "Tanh",

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+
 from mokosh import kernels as ops
 from mokosh.engine import Array, OpUnit
 from mokosh.loaders import Normalizer
@@ -40,7 +41,9 @@ class Metrics(OpUnit):
             self._add("accuracy", ops.sum(ops.equal(ops.argmax(outputs), self.batch["y"])))
         elif loss.activation == "sigmoid":
             hits = ops.equal(outputs > 0, loss.targets(outputs, self.batch) > 0.5)
-            self._add("accuracy", ops.cast(ops.sum(hits), np.float64) / (hits.size // hits.shape[0]))
+            self._add(
+                "accuracy", ops.cast(ops.sum(hits), np.float64) / (hits.size // hits.shape[0])
+            )
         elif loss.classes is None and "y" in self.batch and outputs.size == self.batch["y"].size:
             error = ops.reshape(outputs, self.batch["y"].shape) - self.batch["y"]
             raw = _in_original_units(error, self.target_normalizer)
@@ -66,5 +69,7 @@ class Metrics(OpUnit):
 def _in_original_units(error: Array, normalizer: Normalizer) -> Array:
     if normalizer.matrix is not None:
         flat = ops.reshape(error, (error.shape[0], -1))
-        error = ops.reshape(flat @ Array(np.linalg.inv(normalizer.matrix), error.dtype), error.shape)
+        error = ops.reshape(
+            flat @ Array(np.linalg.inv(normalizer.matrix), error.dtype), error.shape
+        )
     return error / Array(normalizer.scale, error.dtype)

@@ -9,18 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
 from mokosh.engine import Array, Device, Graph, InputError, Plan, open_device
 from mokosh.engine.array import Host
+from mokosh.engine.runs import MODEL
 from mokosh.engine.storage import State, load_state, save_state
 from mokosh.loaders import Normalizer
 from mokosh.loaders.columns import numeric
-from numpy.typing import ArrayLike
 
 from . import layers as built_in
 from .layers import Layer
 
 FORMAT_VERSION = 1
-FILE_NAME = "model.safetensors"
 BATCH_SIZES = (1, 16, 128)  # a plan is compiled for each, when first needed
 
 
@@ -75,7 +76,7 @@ class Model:
         device: Device | None = None,
     ) -> Model:
         """Read a run's folder, or a model file. No code is ever imported on a file's word."""
-        file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        file = Path(path) / MODEL if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise InputError(
                 f"there is no model at {file}. Give the folder of a run that finished an epoch."

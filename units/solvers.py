@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
 from mokosh import kernels as ops
 from mokosh.engine import Array, InputError, OpUnit, WorkflowError, gradients
 from mokosh.engine.array import Host

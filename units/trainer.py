@@ -8,9 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
 from mokosh.engine import Flag, InputError, MokoshError, Unit, Workflow
 from mokosh.engine.array import Host
 from mokosh.engine.errors import whole_number
+from mokosh.engine.runs import MODEL
 from mokosh.engine.storage import State, require_finite
 from mokosh.loaders import FullBatchLoader, Normalizer
 
@@ -18,7 +20,7 @@ from .evaluation import Evaluation
 from .layers import Layer
 from .losses import DefaultLoss, Loss
 from .metrics import Metrics
-from .model import FILE_NAME, Model, describe_layers, save_model
+from .model import Model, describe_layers, save_model
 from .solvers import SGD, Solver
 
 
@@ -187,10 +189,12 @@ class Trainer(Workflow):
             self.best_epoch, self._best = epoch, self.weights()
         if (folder := self.root.folder) is not None:
             if self.best_epoch == epoch:
-                save_model(folder.path / FILE_NAME, self._model_state())
+                save_model(folder.path / MODEL, self._model_state())
             folder.add_metrics({"epoch": epoch, **figures})
         shown = "   ".join(f"{split}: {_line(values)}" for split, values in figures.items())
-        self.log.info("epoch %d/%d   %s   %.2f s", epoch, self.epochs, shown, figures["train"]["seconds"])
+        self.log.info(
+            "epoch %d/%d   %s   %.2f s", epoch, self.epochs, shown, figures["train"]["seconds"]
+        )
         self.complete.set(epoch >= self.epochs)
         self.publish("epoch", epoch=epoch, **figures)
         self.seconds, self._resumed = 0.0, time.perf_counter()
@@ -227,7 +231,9 @@ class Trainer(Workflow):
 
     def _target_normalizer(self) -> Normalizer:
         """Data without "y" is its own target."""
-        return self.loader.target_normalizer if "y" in self.loader.columns else self.loader.normalizer
+        return (
+            self.loader.target_normalizer if "y" in self.loader.columns else self.loader.normalizer
+        )
 
     def _model_state(self) -> State:
         loader = self.loader

@@ -21,7 +21,9 @@ from .tile import Tile, best_panel, best_rows, pack
 SHORT_FILTER = 36  # up to this many weights, a filter's rows are tiled as one, across their ends
 
 
-def _kernel(name: str, target: Target, window: Window, filters: int, like: Array, spare: int) -> Kernel:
+def _kernel(
+    name: str, target: Target, window: Window, filters: int, like: Array, spare: int
+) -> Kernel:
     products = math.prod((*window.output(filters), *window.size, window.images[3]))
     pieces = target.pieces(products / (2 * target.lanes(like.dtype)), window.images[0], spare=spare)
     return Kernel(name, (*window.images, *window.size, filters), target, pieces)
@@ -67,7 +69,10 @@ def forward(
     for sample in k.loop(*k.share(x.shape[0])):
         image = canvas.show(x, sample)
         for column, width, rows in _panels(k, x, length, filters):
-            panel, pitch = k.pointer(packed) + column * (size * span), _whole_vectors(target, x, width)
+            panel, pitch = (
+                k.pointer(packed) + column * (size * span),
+                _whole_vectors(target, x, width),
+            )
             for y in k.loop(0, height):
                 for first, count in k.tiles(length, rows):
                     tile = Tile(k, x.dtype, count, width)

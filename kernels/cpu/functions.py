@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+
 from mokosh.engine.cpu.ir import Value
 
 from ..expr import ERF_SATURATES, erf_series
@@ -94,7 +95,9 @@ def erf(x: Value) -> Value:
         taylor = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(7)]
         near = size * _polynomial(size * size, [c * 2 / math.sqrt(math.pi) for c in taylor])
         t = size.like(1) / size.multiply_add(0.3275911, 1)
-        tail = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+        tail = _polynomial(
+            t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+        )
         value = (size < 0.6).choose(near, 1 - tail * exp(-size * size))
     else:
         t, series = size.multiply_add(2 / ERF_SATURATES, -1), erf_series()

@@ -105,7 +105,9 @@ class _Product:
         chunks = k.share(self.chunks, self.layer, self.depth_cuts)
         for chunk in k.loop(*chunks):
             start = chunk * self.chunk
-            depth = k.least(self.chunk, self.depth - start) if self.depth % self.chunk else self.chunk
+            depth = (
+                k.least(self.chunk, self.depth - start) if self.depth % self.chunk else self.chunk
+            )
             self.resumes = k.index(chunk) > chunks[0]
             for panel in k.loop(first, stop, self.group):
                 self._multiply(tiles, (panel, k.least(panel + self.group, stop)), start, depth)
@@ -130,7 +132,9 @@ class _Product:
             for column, width in k.tiles(self.n, self.width, panels):
                 tile = self._begin(row, column, height, width)
                 pitch = self.width if self.packs_b else self.b_strides[0]
-                tile.accumulate(rows, offsets, step, panel(column), pitch, depth, packed=self.packs_b)
+                tile.accumulate(
+                    rows, offsets, step, panel(column), pitch, depth, packed=self.packs_b
+                )
                 self._finish(tile, row, column)
 
         if self.packs_b:
@@ -143,7 +147,9 @@ class _Product:
             strip = (first, k.least(first + STRIP_TILES, tiles[1]))
             self._pack(self.strip, a, (a_step, 1), self.m, self.height, strip, depth)
             for row, height in k.tiles(self.m, self.height, strip):
-                sweep(self.strip + (row - first * self.height) * self.chunk, self.height, row, height)
+                sweep(
+                    self.strip + (row - first * self.height) * self.chunk, self.height, row, height
+                )
 
     def _pack(
         self,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
 from mokosh.engine import Array
 from mokosh.engine.array import Shape
 from mokosh.engine.cpu.ir import Index, Kernel, Value, Variable

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+
 from mokosh.engine import Array
 from mokosh.engine.cpu.ir import Index, Kernel, Variable
 from mokosh.engine.cpu.target import Target
@@ -69,7 +70,11 @@ def forward(target: Target, window: Window, x: Array, formula: Formula, *, large
 def backward(target: Target, window: Window, operands: Sequence[Array], formula: Formula) -> Kernel:
     gradient, *chosen = operands
     k = _kernel("unpool", target, window)
-    canvas, grid, lanes = Canvas(k, window, gradient), Grid(k, formula), target.lanes(gradient.dtype)
+    canvas, grid, lanes = (
+        Canvas(k, window, gradient),
+        Grid(k, formula),
+        target.lanes(gradient.dtype),
+    )
     _, height, width, channels = window.images
     # Where windows tile the image, each input has one share, which can go straight out.
     covered = tuple(steps * size for steps, size in zip(window.steps, window.size, strict=True))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+
 from mokosh.engine.cpu.ir import Index, Kernel, Pointer, Value, Variable
 from mokosh.engine.cpu.target import Target
 

@@ -8,6 +8,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+
 from mokosh.engine import InputError
 from mokosh.engine.array import Host
 
@@ -93,7 +94,9 @@ def open_folder(folder: Path) -> Dataset:
     for split, paths in files.items():
         for key in keys - set(paths):
             missing = "images" if key == "x" else "labels"
-            raise InputError(f"{folder} lacks the {missing} that go with {min(paths.values()).name}.")
+            raise InputError(
+                f"{folder} lacks the {missing} that go with {min(paths.values()).name}."
+            )
         part = parts[split] = {key: read_idx(path) for key, path in paths.items()}
         if "y" in part and len(part["y"]) != len(part["x"]):
             raise InputError(

@@ -4,6 +4,7 @@ from pathlib import Path
 from tokenize import TokenError
 
 import numpy as np
+
 from mokosh.engine import InputError
 from mokosh.engine.array import Host
 

@@ -89,7 +89,9 @@ def test_every_kind_of_kernel_compiles_for(mark):
     for case in {case.name.split("-")[0]: case for case in CASES}.values():
         with Graph() as graph:
             outputs = case.everything(*map(Array, case.inputs("float32")))
-        kernels = [k for op in optimize(graph.ops, {x.storage for x in outputs}) for k in op.cpu(target)]
+        kernels = [
+            k for op in optimize(graph.ops, {x.storage for x in outputs}) for k in op.cpu(target)
+        ]
         code = "".join(compiler.assembly(kernel.text(), target) for kernel in kernels)
         assert kernels[0].name in code
         if case.name.startswith(("matmul", "conv")):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+
 from mokosh.engine import Array, OpUnit
 from mokosh.engine.random import generator
 

@@ -1,6 +1,7 @@
 """Batch normalisation."""
 
 import numpy as np
+
 from mokosh import kernels as ops
 from mokosh.engine import Array, InputError
 from mokosh.engine.errors import number

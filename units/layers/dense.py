@@ -1,6 +1,7 @@
 """The fully connected layer."""
 
 import numpy as np
+
 from mokosh import kernels as ops
 from mokosh.engine import Array
 from mokosh.engine.errors import whole_number

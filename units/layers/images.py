@@ -1,6 +1,7 @@
 """Layers over NHWC images. Sizes, strides and paddings are one number, or (down, across)."""
 
 import numpy as np
+
 from mokosh import kernels as ops
 from mokosh.engine import Array, WorkflowError
 from mokosh.engine.errors import whole_number

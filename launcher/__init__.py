@@ -1,0 +1,5 @@
+"""The command line and its configuration."""
+
+from .cli import main
+
+__all__ = ["main"]

@@ -1,0 +1,17 @@
+"""mokosh devices"""
+
+from argparse import Namespace
+
+from mokosh.engine import DeviceError, open_device
+from mokosh.engine.backends import backend_names
+
+from ..logs import logging_to_terminal
+
+
+def execute(args: Namespace) -> None:
+    with logging_to_terminal(quiet=True):
+        for name in backend_names():
+            try:
+                print(f"{name:<8} {open_device(name).describe()}")
+            except DeviceError as error:
+                print(f"{name:<8} unavailable: {error}")

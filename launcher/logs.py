@@ -1,0 +1,76 @@
+"""Where a command's log goes: the terminal, the run's folder, and a file of the user's choice."""
+
+import logging
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from mokosh.engine import InputError, MokoshError
+
+_log = logging.getLogger("mokosh")
+
+
+class Logs(logging.Handler):
+    """Shows records as they come, and keeps them for the files that are added later."""
+
+    def __init__(self, log_id: str | None, quiet: bool) -> None:
+        super().__init__()
+        marker = (log_id or uuid.uuid4().hex[:8]).replace("%", "%%")
+        self._format = logging.Formatter(f"%(asctime)s {marker} %(levelname)s %(message)s")
+        self._quiet = quiet
+        self._early: list[logging.LogRecord] | None = []
+        self.files: list[logging.Handler] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            tqdm.write(f"{record.levelname.lower()}: {record.getMessage()}", sys.stderr)
+        elif not self._quiet:
+            tqdm.write(record.getMessage(), sys.stdout)
+            sys.stdout.flush()
+        self.store(record)
+
+    def store(self, record: logging.LogRecord) -> None:
+        if self._early is not None:
+            self._early.append(record)
+        for file in self.files:
+            file.handle(record)
+
+    def add_file(self, path: Path, *, last: bool = False) -> None:
+        """Append the log so far, and all that follows, to a file."""
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise InputError(f"cannot write the log to {path}: {error.strerror}.") from error
+        file.setFormatter(self._format)
+        for record in self._early or ():
+            file.handle(record)
+        self.files.append(file)
+        if last:
+            self._early = None
+
+
+@contextmanager
+def logging_to_terminal(log_id: str | None = None, *, quiet: bool = False) -> Iterator[Logs]:
+    """`quiet` leaves stdout to the command's own output. A failure is noted in the files."""
+    logs, settings = Logs(log_id, quiet), (_log.level, _log.propagate)
+    _log.addHandler(logs)
+    _log.setLevel(logging.INFO)
+    _log.propagate = False
+    try:
+        yield logs
+    except BaseException as error:
+        trace = None if isinstance(error, MokoshError | KeyboardInterrupt) else sys.exc_info()
+        text = str(error) or type(error).__name__
+        logs.store(_log.makeRecord(_log.name, logging.ERROR, "", 0, text, (), trace))
+        raise
+    finally:
+        _log.removeHandler(logs)
+        _log.setLevel(settings[0])
+        _log.propagate = settings[1]
+        for file in logs.files:
+            file.close()
