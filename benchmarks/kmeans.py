@@ -43,7 +43,8 @@ def compare(count, dimensions, clusters, dtype):
     ours, theirs = (statistics.median(times) * 1e3 for times in zip(*pairs, strict=True))
     ratio = statistics.median(b / a for a, b in pairs)
     print(
-        f"| {count:,} x {dimensions} | {clusters} | {dtype} | {ours:.3f} | {theirs:.3f} | {ratio:.1f} |"
+        f"| {count:,} x {dimensions} | {clusters} | {dtype} |",
+        f"{ours:.2f} | {theirs:.2f} | {ratio:.1f} |",
     )
 
 

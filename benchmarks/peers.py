@@ -139,7 +139,7 @@ def jax_step(batch, layers, x, y, scanned):
             params.append((jnp.ones(c), jnp.zeros(c)) if layer == "bn" else ())
 
     def loss(params, a, t):
-        for layer, p in zip(layers, params):
+        for layer, p in zip(layers, params, strict=True):
             if layer[0] == "conv":
                 a = (
                     jax.lax.conv_general_dilated(

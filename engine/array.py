@@ -161,7 +161,8 @@ class Array:
         if self.storage.discarded:
             raise WorkflowError(
                 f"{self!r} was fused away, or its memory is reused, because nobody reads it. "
-                "Call keep() on it before the workflow is planned, or demand it from a unit."
+                "To keep it, call keep(NAME) on its unit before the workflow is prepared, or "
+                "keep() on the Array where it is made, or link it to a Python unit."
             )
         self.storage.to_host()
         return self.view_of(self.storage.host_bytes())

@@ -17,7 +17,7 @@ def backend_names() -> list[str]:
 
 
 def open_device(backend: str = "auto", index: int = 0, threads: int | None = None) -> Device:
-    """The device number `index` of a backend; raises `DeviceError` with the reason if it is absent.
+    """The device number `index` of a backend; if there is none, the error says why.
 
     `threads` defaults to the cores that this process may use.
     """
@@ -30,5 +30,5 @@ def open_device(backend: str = "auto", index: int = 0, threads: int | None = Non
             raise DeviceError(f"the {backend} backend cannot be imported: {error}.") from error
         return factory(index=index, threads=threads)
     if backend in _NOT_BUILT:
-        raise DeviceError(f"this version of Mokosh has no {backend} backend. Use --backend numpy.")
+        raise InputError(f"this version of Mokosh has no {backend} backend. Use --backend numpy.")
     raise InputError(f'there is no backend "{backend}". {suggest(backend, backend_names())}')

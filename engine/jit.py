@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import logging
 import os
 import re
@@ -29,10 +30,9 @@ def numba_missing() -> str | None:
 class Jitted:
     """A function that numba compiles at its first call, or else runs as it is."""
 
-    def __init__(self, function: Callable[..., Any], *, cache: bool = True) -> None:
+    def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
         self.function = function
-        self._cache = cache
         self._refused = False
 
     @functools.cached_property
@@ -43,15 +43,14 @@ class Jitted:
         import numba
 
         # Calls to other jitted functions must reach their dispatchers.
+        known = self.function.__globals__
+        used = {name: known[name] for name in _names(self.function.__code__) if name in known}
         inner = {
-            name: value.dispatcher
-            for name in self.function.__code__.co_names
-            if isinstance(value := self.function.__globals__.get(name), Jitted)
-            and value is not self
+            k: v.dispatcher for k, v in used.items() if isinstance(v, Jitted) and v is not self
         }
         function = with_globals(self.function, inner) if inner else self.function
-        # numba's disk cache needs a source file, and would miss a change in a callee.
-        cache = self._cache and not inner
+        # numba's disk cache would miss a change in a global or a callee, and needs a source file.
+        cache = not self.function.__closure__ and all(map(inspect.ismodule, used.values()))
         try:
             return numba.njit(function, nogil=True, cache=cache, error_model="numpy")
         except RuntimeError:
@@ -109,6 +108,11 @@ def with_globals(function: Callable[..., Any], values: Mapping[str, Any]) -> Cal
     )
     copy.__qualname__ = function.__qualname__
     return copy
+
+
+def _names(code: types.CodeType) -> list[str]:
+    nested = [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    return [*code.co_names, *(name for inner in nested for name in _names(inner))]
 
 
 def _on_host(value: object) -> object:

@@ -38,6 +38,7 @@ class Scheduler:
         self._marks: dict[tuple[object, ...], int] = {}
         self._trips_per_slice: dict[tuple[Plan, ...], int] = {}
         self._ended = False
+        self._interrupts = workflow.root.interrupts
 
     def run(self) -> bool:
         """Run to the end and return True, or to the head of a loop if `stop` was called."""
@@ -50,6 +51,7 @@ class Scheduler:
             self._queue.append(self.blocks[0])
         self._python_ran()
         while self._queue:
+            self._interrupts.check()
             block = self._queue[0]
             if block.is_repeater and (block.block is None or not block.block):
                 root.heartbeat()
@@ -78,7 +80,12 @@ class Scheduler:
         for unit in block.units:
             if unit.step >= unit.wake_at:
                 started = time.perf_counter()
-                unit.run() if block.plan is None else unit.wake()
+                if block.plan is not None:
+                    unit.wake()
+                elif unit.interruptible:
+                    self._interrupts.allowing(unit.run)
+                else:
+                    unit.run()
                 self.python_seconds[unit] += time.perf_counter() - started
                 self._python_ran()
         if block.plan is not None:
@@ -146,5 +153,6 @@ class Scheduler:
             self._trips_per_slice[plans] = max(1, min(int(SLICE_SECONDS / pace), 16 * limit))
             for sleeper, count in turns.items():
                 sleeper.step += trips * count
+            self._interrupts.check()
             if root.heartbeat():
                 return  # a subscriber may have set a flag

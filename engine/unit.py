@@ -31,12 +31,14 @@ class Unit(Sleeper):
         gate_block: While true, the unit does not run and control stops here.
         gate_skip: While true, the unit does not run and control passes on. Either gate is a
             `Flag`, a `Condition` or a function, and is assigned before `initialize`.
+        interruptible: Ctrl-C may cut `run` short; it is then run again if the workflow goes on.
         state_names: The attributes that make up the unit's state: Arrays, ndarrays, Flags and
             JSON values. Whatever a step computes afresh is not state.
     """
 
     state_names: ClassVar[tuple[str, ...]] = ()
     recordable = False
+    interruptible: ClassVar[bool] = True
     gate_block: GateLike = None
     gate_skip: GateLike = None
     workflow: Workflow | None = None
@@ -45,7 +47,9 @@ class Unit(Sleeper):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here rather than in __init__, so that a subclass need not call up.
         unit = super().__new__(cls)
-        vars(unit).update(name=cls.__name__, parents=[], children=[], _links={}, _demands=[])
+        vars(unit).update(
+            name=cls.__name__, parents=[], children=[], _links={}, _demands=[], _kept=[]
+        )
         return unit
 
     def __init__(self, *, name: str | None = None) -> None:
@@ -54,6 +58,7 @@ class Unit(Sleeper):
         self.children: list[Unit]
         self._links: dict[str, tuple[Unit, str]]
         self._demands: list[str]
+        self._kept: list[str]
 
     def initialize(self) -> None:
         """Called once, when the device is open and everything demanded is there."""
@@ -111,6 +116,12 @@ class Unit(Sleeper):
     def demand(self, *names: str) -> Self:
         """Name attributes that must be set or linked before `initialize`."""
         self._demands += [name for name in names if name not in self._demands]
+        return self
+
+    def keep(self, *names: str) -> Self:
+        """Keep the Arrays that will have these names readable after each step."""
+        self._require_unplanned("kept arrays")
+        self._kept += names
         return self
 
     @property
@@ -186,7 +197,7 @@ class Unit(Sleeper):
 
     def _state_holders(self) -> dict[str, Any]:
         """What `state_names` name, with a dict of Arrays spread out as name.key."""
-        holders = {}
+        holders: dict[str, Any] = {}
         for name in self.state_names:
             value = getattr(self, name)
             if isinstance(value, dict) and any(isinstance(x, Array) for x in value.values()):

@@ -15,9 +15,10 @@ from .array import Array, Storage
 from .backends import open_device
 from .control import Block, firing_order, form_blocks, initialize_in_order
 from .device import Device
-from .errors import WorkflowError, whole_number
-from .gates import Gate, Reading
+from .errors import WorkflowError, suggest, whole_number
+from .gates import Condition, Gate, Reading
 from .graph import Graph
+from .interrupts import Interrupts
 from .plan import Plan
 from .runs import RunFolder
 from .scheduler import Scheduler
@@ -53,6 +54,8 @@ class Workflow(Unit):
         folder: The run's folder, or None if nothing is to be saved.
     """
 
+    interruptible = False  # its own scheduler lets Ctrl-C in
+
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self.start = Junction(name="start")
@@ -62,6 +65,7 @@ class Workflow(Unit):
         self.replay = True
         self.stopping = False
         self.finished = False
+        self.interrupts = Interrupts()
         self._device: Device | None = None
         self._seed = 0
         self._scheduler: Scheduler | None = None
@@ -79,14 +83,16 @@ class Workflow(Unit):
             child.unlink_from(after).link_from(unit)
         unit.link_from(after)
 
-    def loop(self, *units: Unit, until: Gate, after: Unit | None = None) -> Unit:
+    def loop(
+        self, *units: Unit, until: Gate | Callable[[], object], after: Unit | None = None
+    ) -> Unit:
         """Repeat `units` in order until a gate holds; it is read after each trip.
 
         The loop is linked from `after`, by default the start. Link what follows from the unit
         returned.
         """
         repeater, again, leave = Repeater(), Junction(name="again"), Junction(name="leave")
-        again.gate_block = until
+        until = again.gate_block = until if isinstance(until, Gate) else Condition(until)
         # `again` fires first and evaluates any Condition; `leave` only reads the answer.
         leave.gate_block = ~Reading(until)
         self.chain(after or self.start, repeater, *units, again, repeater)
@@ -131,14 +137,15 @@ class Workflow(Unit):
     def run(self, **options: Any) -> dict[str, Any]:
         """Run to the end, and return `results()`. The first call takes the options of `prepare`.
 
-        After `stop()`, another call goes on from where it stopped.
+        After `stop()` or Ctrl-C, another call goes on from where it stopped.
         """
         if self._scheduler is None or options:
             self.prepare(**options)
         assert self._scheduler is not None
         self.stopping = False
         self.finished = False
-        self.finished = self._scheduler.run()
+        with self.root.interrupts.deferred():
+            self.finished = self._scheduler.run()
         return self.results() if self.workflow is None else {}
 
     def stop(self) -> None:
@@ -239,10 +246,19 @@ class Workflow(Unit):
             if isinstance(unit, AcceleratedUnit):
                 if graph := unit.prepare():
                     graphs[unit] = graph
-            elif unit.recordable:
-                raise WorkflowError(f"{unit.name} must be an AcceleratedUnit to be recordable.")
-            for name, array in unit.arrays().items():
+            elif unit.recordable or hasattr(unit, "numpy_run"):
+                raise WorkflowError(
+                    f"{unit.name} must be an AcceleratedUnit to have a numpy_run or be recordable."
+                )
+            arrays = unit.arrays()
+            for name, array in arrays.items():
                 array.name = array.name or f"{unit.name}.{name}"
+            for name in unit._kept:
+                if name not in arrays:
+                    raise WorkflowError(
+                        f'{unit.name} has no Array "{name}". {suggest(name, arrays)}'
+                    )
+                arrays[name].keep()
 
         initialize_in_order(self.units, initialize)
         blocks[self] = form_blocks(self.units, graphs)

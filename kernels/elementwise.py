@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from numpy.typing import DTypeLike
 
-from mokosh.engine import Array, differentiable
+from mokosh.engine import Array, WorkflowError, differentiable
 
 from .expr import Expr, apply, load, select, term
 from .formula import evaluate, update
@@ -117,6 +117,8 @@ def minimum(a: Operand, b: Operand) -> Array:
 
 def where(condition: Array, a: Operand, b: Operand) -> Array:
     """`a` where `condition` is not zero, else `b`."""
+    if not isinstance(condition, Array):
+        raise WorkflowError("where needs an Array as its condition. For a == b, use equal(a, b).")
     return _either(select(condition, a, b), load(condition), a, b)
 
 

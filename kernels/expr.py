@@ -122,7 +122,7 @@ def term(value: Term, dtype: DTypeLike | None = None) -> Expr:
         return value if dtype is None else value.cast(dtype)
     kind = common_type([value]) if dtype is None else np.dtype(dtype)
     try:
-        return Expr("constant", [], kind, kind.type(value))
+        return Expr("constant", [], kind, np.array(value, kind)[()])
     except OverflowError as error:
         raise WorkflowError(f"{value} does not fit {kind}. Cast the array first.") from error
 

@@ -18,7 +18,7 @@ def cross_entropy(
 
     Args:
         logits: (batch, classes), with no softmax applied.
-        labels: (batch,) integers.
+        labels: (batch,) integers in [0, classes). That is not checked on the device.
         smoothing: The share of each target that is spread evenly over all classes.
         class_weights: (classes,). The mean is then weighted by the labels' weights.
     """

@@ -58,6 +58,8 @@ def _assignment(current: Any, keys: Sequence[str], text: str, word: str) -> Any:
     if not keys:
         if isinstance(current, str | PurePath):
             return text
+        if not text.strip():
+            raise InputError(f"{word} has no value. For None, write {word}null.")
         try:
             value = plain(parse_yaml(text))
         except PARSE_ERRORS as error:

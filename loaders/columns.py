@@ -53,7 +53,7 @@ def holds_labels(y: Host) -> bool:
 
 
 def number_labels(y: Host) -> tuple[list[Any], Host]:
-    """The distinct labels in natural order ("2" before "10"), and each sample's place among them."""
+    """The distinct labels in natural order ("2" before "10"), and each sample's number."""
     if math.prod(y.shape[1:]) != 1:
         raise InputError(
             f"classification needs one label a sample, and y has shape {y.shape}. "

@@ -56,14 +56,15 @@ class Dataset:
         test: Part | None = None,
         task: str | None = None,
     ) -> Dataset:
-        """Wrap arrays that have one sample in each row. Images are (count, height, width, channels).
+        """Wrap arrays with one sample in each row. Images are (count, height, width, channels).
 
         `valid` and `test` are each a pair (x, y), or just x if there is no `y`. With neither,
         nothing is copied.
         """
         if task is not None and task not in TASKS:
             raise InputError(f'there is no task "{task}". {suggest(task, TASKS)}')
-        parts = {"train": {"x": x} if y is None else {"x": x, "y": y}}
+        parts: dict[str, Mapping[str, Any]] = {}
+        parts["train"] = {"x": x} if y is None else {"x": x, "y": y}
         for split, part in (("valid", valid), ("test", test)):
             if part is None:
                 continue

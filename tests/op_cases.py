@@ -163,7 +163,8 @@ def shape_cases():
 def reduce_cases():
     layouts = [
         ((1,), None), ((100003,), None), ((7, 13), 0), ((7, 13), 1), ((5, 3, 67), (0, 2)),
-        ((5, 3, 67), 1), ((4099, 19), 0), ((3, 70001), -1), ((130, 1031), 0), ((2, 1, 5, 1), (1, 2)),
+        ((5, 3, 67), 1), ((4099, 19), 0), ((3, 70001), -1), ((130, 1031), 0),
+        ((2, 1, 5, 1), (1, 2)),
     ]  # fmt: skip
     for number, (shape, axis) in enumerate(layouts):
         yield reduce_case("sum", shape, axis, keepdims=number % 2 == 0)

@@ -83,3 +83,30 @@ def mokosh(*args, env=None, **options):
         timeout=300,
         **options,
     )
+
+
+def idx_bytes(array):
+    code = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}
+    header = (
+        bytes([0, 0, code[array.dtype.name], array.ndim]) + np.array(array.shape, ">u4").tobytes()
+    )
+    return header + array.astype(array.dtype.newbyteorder(">")).tobytes()
+
+
+def idx_files(count=200):
+    """A tiny data set in MNIST's layout, by file name. Class c has a bright row c."""
+    rng, files = np.random.default_rng(0), {}
+    for split, size in (("train", count), ("t10k", count // 4)):
+        labels = (np.arange(size) % 10).astype(np.uint8)
+        images = rng.integers(0, 100, (size, 10, 6), np.uint8)
+        images[np.arange(size), labels] += 150
+        files[f"{split}-images-idx3-ubyte"] = idx_bytes(images)
+        files[f"{split}-labels-idx1-ubyte"] = idx_bytes(labels)
+    return files
+
+
+def write_folder(folder, files):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        Path(folder, name).write_bytes(data)
+    return folder

@@ -93,7 +93,7 @@ class Model:
         save_model(Path(path), self._state)
 
     def outputs(self, x: ArrayLike) -> Host:
-        """The last layer's outputs for samples that are as the training data was, not normalised."""
+        """The last layer's outputs. Samples are given as the training data was, not normalised."""
         samples = self.conform(x)
         size = next((size for size in BATCH_SIZES if size >= len(samples)), BATCH_SIZES[-1])
         inputs, plan, outputs = self._plan(size)
@@ -138,7 +138,7 @@ class Model:
         return labels[outputs.argmax(1)], outputs
 
     def conform(self, x: ArrayLike) -> Host:
-        """`x` as rows of samples. Flat rows, one bare sample and missing axes of length 1 will do."""
+        """`x` as rows of samples. It may be flat rows, one bare sample, or lack axes of 1."""
         samples, wanted = np.asarray(x), [n for n in self.input_shape if n != 1]
 
         def fits(shape: Sequence[int]) -> bool:

@@ -48,10 +48,6 @@ class Solver(OpUnit):
     def lr(self, value: float) -> None:
         self._lr, self.wake_at = number("lr", value), self.step
 
-    def rate(self, step: int) -> float:
-        """The learning rate at a step."""
-        return self._lr * self.schedule(step, self.steps_per_epoch, self.total_steps)
-
     def coefficients(self, rates: Host, steps: Host) -> list[Host]:
         """The numbers that `rule` needs and that change from step to step."""
         return [rates]

@@ -25,7 +25,9 @@ from .solvers import SGD, Solver
 
 
 class Call(Unit):
-    """Runs a function."""
+    """Runs a function, to its end."""
+
+    interruptible = False
 
     def __init__(self, function: Callable[[], None], name: str) -> None:
         super().__init__(name=name)
@@ -47,7 +49,7 @@ class Trainer(Workflow):
         metrics: The last unit of a training step. `insert` a unit of your own after it.
     """
 
-    state_names = ("history", "complete", "best_epoch", "test_figures", "seconds")
+    state_names = ("history", "complete", "best_epoch", "test_figures", "seconds", "finished")
 
     def __init__(
         self,
@@ -125,7 +127,7 @@ class Trainer(Workflow):
         self.log.info("data: %s; shape %s; %s", sizes, loader.columns["x"].shape[1:], kind)
 
     def run(self, **options: Any) -> dict[str, Any]:
-        if options or not self.units:
+        if options or self._scheduler is None:
             self.prepare(**options)
         if self.finished and self.workflow is None:
             return self.results()
@@ -188,9 +190,10 @@ class Trainer(Workflow):
         if "valid" not in figures or epoch == 1 or self._rank(epoch) > self._rank(self.best_epoch):
             self.best_epoch, self._best = epoch, self.weights()
         if (folder := self.root.folder) is not None:
+            place = "" if self.workflow is None else self.path  # nested Trainers share a run
             if self.best_epoch == epoch:
-                save_model(folder.path / MODEL, self._model_state())
-            folder.add_metrics({"epoch": epoch, **figures})
+                save_model(folder.path / place / MODEL, self._model_state())
+            folder.add_metrics({"epoch": epoch, **figures} | ({"trainer": place} if place else {}))
         shown = "   ".join(f"{split}: {_line(values)}" for split, values in figures.items())
         self.log.info(
             "epoch %d/%d   %s   %.2f s", epoch, self.epochs, shown, figures["train"]["seconds"]

@@ -102,9 +102,7 @@ class NumpyDevice(Device):
             raise WorkflowError(f"a kernel for the NumpyDevice is a function, not {source!r}.")
         key = (function, *((name, type(x), x) for name, x in sorted(defines.items())))
         if key not in self._kernels:
-            # numba's disk cache does not see globals, so it would confuse two sets of defines.
-            jitted = Jitted(with_globals(function, defines), cache=not defines)
-            self._kernels[key] = FunctionKernel(jitted)
+            self._kernels[key] = FunctionKernel(Jitted(with_globals(function, defines)))
         return self._kernels[key]
 
 

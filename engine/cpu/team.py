@@ -244,8 +244,8 @@ class Team:
         acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
             ("PyThread_acquire_lock", api)
         )
-        self._words[_ACQUIRE] = ctypes.cast(acquire, ctypes.c_void_p).value
-        self._words[_RELEASE] = ctypes.cast(api.PyThread_release_lock, ctypes.c_void_p).value
+        self._words[_ACQUIRE] = ctypes.cast(acquire, ctypes.c_void_p).value or 0
+        self._words[_RELEASE] = ctypes.cast(api.PyThread_release_lock, ctypes.c_void_p).value or 0
         for thread in range(size):
             lock = new_lock()
             acquire(lock, 1)

@@ -209,7 +209,7 @@ class _Nest:
         return pointwise.evaluate(self.k, self.reduction.values, locate, lanes)
 
     def _reduce(self, run: Index, place: Place, width: int) -> list[list[Value]]:
-        """For each vector of a strip, the reduced values; one vector if the last axis is reduced."""
+        """The reduced values for each vector of a strip; just one if the last axis is reduced."""
         if not self.reduced:
             return [self._values(place, *vector) for vector in vectors(width, self.lanes)]
         combine = _COMBINE[self.reduction.kind]

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from mokosh.engine import DeviceError, open_device
+from mokosh.engine import MokoshError, open_device
 from mokosh.engine.backends import backend_names
 
 from ..logs import logging_to_terminal
@@ -13,5 +13,5 @@ def execute(args: Namespace) -> None:
         for name in backend_names():
             try:
                 print(f"{name:<8} {open_device(name).describe()}")
-            except DeviceError as error:
+            except MokoshError as error:
                 print(f"{name:<8} unavailable: {error}")

@@ -58,6 +58,6 @@ class Layer(OpUnit):
 
 
 def initial_weights(shape: Sequence[int], like: Array, rng: np.random.Generator) -> Array:
-    """Uniform, with a variance of one over the number of inputs, which all but the last axis are."""
+    """Uniform, with a variance of one over the number of inputs: all axes but the last."""
     limit = math.sqrt(3 / math.prod(shape[:-1]))
     return Array(rng.uniform(-limit, limit, shape), like.dtype)

@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from support import GuardedDevice, assert_close, compute
+
+from mokosh import kernels as ops
+from mokosh.engine import Array, Graph, NumpyDevice, Plan, WorkflowError, gradients
+
+
+def kinds(plan):
+    return [launch.name.split("_")[0] for launch in plan.launches]
+
+
+def dense_step(keep_gradient):
+    rng = np.random.default_rng(0)
+    x, w, b = (Array(rng.standard_normal(shape), "f4") for shape in [(6, 5), (5, 4), (4,)])
+    with Graph() as graph:
+        loss = ops.sum(ops.tanh(x @ w + b) ** 2)
+        by_x, by_w = gradients(loss, [x, w])
+        w -= 0.1 * by_w
+    plan = Plan(graph, GuardedDevice(), keep=[by_x, by_w] if keep_gradient else [by_x])
+    plan.run()
+    return plan, w.mem, by_x.mem
+
+
+def test_bias_activation_and_update_are_fused_into_the_products():
+    plan, w, by_x = dense_step(keep_gradient=False)
+    assert kinds(plan) == ["matmul"] * 3
+    _, same_w, same_by_x = dense_step(keep_gradient=True)
+    assert (w == same_w).all() and (by_x == same_by_x).all()
+
+
+def test_an_update_waits_for_the_last_reader_and_every_source_of_its_gradient():
+    rng = np.random.default_rng(0)
+    x, start = rng.standard_normal((40, 40)), rng.standard_normal((40, 40))
+
+    def step(x, w):
+        (gradient,) = gradients(ops.sum(x @ w @ w), [w])
+        before = w @ x
+        w -= gradient
+        return w, before
+
+    ones = np.ones_like(x)
+    w, before = compute(step, x, start)
+    assert_close(w, start - (x @ start).T @ ones - x.T @ ones @ start.T, 1e-13)
+    assert_close(before, start @ x, 1e-13)
+
+
+def test_temporaries_share_memory():
+    x = Array(np.eye(64), "f4")
+    with Graph() as graph:
+        y = x
+        for _ in range(20):
+            y = y @ x + 1
+    plan = Plan(graph, NumpyDevice(), keep=[y])
+    plan.run()
+    assert plan.arena_bytes == 2 * x.nbytes
+    assert (y.mem == np.eye(64) + 20).all()
+
+
+MOVES = [
+    (lambda a, b: a + b, lambda a, b: a + b),
+    (lambda a, b: ops.tanh(a * b), lambda a, b: np.tanh(a * b)),
+    (lambda a, b: a @ b / 9, lambda a, b: a @ b / 9),
+    (lambda a, b: ops.matmul(a, b, transpose_a=True) / 9, lambda a, b: a.T @ b / 9),
+    (lambda a, b: a - ops.mean(b, 0), lambda a, b: a - b.mean(0)),
+    (
+        lambda a, b: a * ops.max(ops.sin(b), 1, keepdims=True),
+        lambda a, b: a * np.sin(b).max(1, keepdims=True),
+    ),
+    (lambda a, b: ops.transpose(a) - b, lambda a, b: a.T - b),
+    (lambda a, b: ops.reshape(ops.reshape(a, [-1]) * 0.5, b.shape) + b, lambda a, b: a * 0.5 + b),
+]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_programs_with_assignments_survive_fusion_and_reuse(seed):
+    rng = np.random.default_rng(seed)
+    values = [rng.standard_normal((9, 9)) for _ in range(3)]
+    arrays, program = [Array(value) for value in values], []
+    with Graph() as graph:
+        for _ in range(14):
+            a, b = rng.integers(max(0, len(arrays) - 5) * (rng.random() < 0.6), len(arrays), 2)
+            move = MOVES[rng.integers(len(MOVES))]
+            target = rng.integers(len(arrays)) if rng.random() < 0.3 else None
+            outcome = move[0](arrays[a], arrays[b])
+            arrays.append(outcome) if target is None else ops.assign(arrays[target], outcome)
+            program.append((move[1], a, b, target))
+    kept = [0, 1, 2, len(arrays) - 1, rng.integers(len(arrays))]
+    Plan(graph, NumpyDevice(numba=seed % 4 > 0), keep=[arrays[at] for at in kept]).run(2)
+
+    for _ in range(2):
+        values = values[:3]
+        for move, a, b, target in program:
+            at = len(values) if target is None else target
+            values[at : at + 1] = [move(values[a], values[b])]
+    for at in kept:
+        assert_close(arrays[at].mem, values[at], 1e-10)
+
+
+def test_gradients_of_gradients():
+    def second(x):
+        (first,) = gradients(ops.sum(x**3), [x])
+        return gradients(ops.sum(first), [x])
+
+    assert_close(compute(second, np.array([1.0, -2.0]))[0], [6.0, -12.0], 1e-15)
+
+
+def test_mistakes_are_explained():
+    x, other = Array([1.0, 2.0], name="x"), Array([1.0, 2.0, 3.0], name="other")
+    with pytest.raises(WorkflowError, match="only as part of a graph"):
+        x + 1
+    with Graph():
+        with pytest.raises(WorkflowError, match="x.*other.* do not broadcast"):
+            x + other
+        with pytest.raises(WorkflowError, match="not ndarray. Wrap it"):
+            x + np.ones(2)
+        with pytest.raises(WorkflowError, match="Take its sum or mean"):
+            gradients(x * 2, [x])
+        with pytest.raises(WorkflowError, match="no gradient reaches Array.x"):
+            gradients(ops.sum(ops.stop_gradient(x)), [x])
+        loss = ops.sum(x * x)
+        x += 1
+        with pytest.raises(WorkflowError, match="overwritten before the gradient"):
+            gradients(loss, [x])

@@ -1,0 +1,162 @@
+"""Special values, types, padding and random numbers."""
+
+import math
+
+import numpy as np
+import pytest
+from support import GuardedDevice, assert_close, batch, compute
+
+from mokosh import kernels as ops
+from mokosh.engine import Array, Graph, WorkflowError, gradients
+
+
+@pytest.fixture(params=["tuned", "reference"])
+def device(request):
+    return GuardedDevice(numba=request.param == "tuned")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("name", "exact", "ulps"),
+    [("exp", math.exp, 2), ("log", math.log, 3), ("tanh", math.tanh, 4), ("erf", math.erf, 8 * 4)],
+)
+def test_vector_functions_are_accurate_over_their_range(name, exact, ulps, dtype, device):
+    rng = np.random.default_rng(0)
+    x = np.concatenate([10 ** rng.uniform(-30, 1.9, 5000), rng.uniform(0, 7, 5000)]).astype(dtype)
+    x = np.concatenate([x, 1 / x if name == "log" else -x])
+    expected = np.array([exact(value) for value in x.tolist()])
+    error = np.abs(compute(getattr(ops, name), x, device=device) - expected)
+    assert (error <= ulps * np.finfo(dtype).eps * np.abs(expected)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_vector_functions_at_the_edges(dtype, device):
+    inf, nan = np.inf, np.nan
+    x = np.array([nan, inf, -inf, 0, 1e30, -1e30], dtype)
+    expected = {
+        "exp": [nan, inf, 0, 1, inf, 0],
+        "log": [nan, inf, nan, -inf, math.log(1e30), nan],
+        "tanh": [nan, 1, -1, 0, 1, -1],
+        "erf": [nan, 1, -1, 0, 1, -1],
+        "sigmoid": [nan, 1, 0, 0.5, 1, 0],
+        "relu": [nan, inf, 0, 0, 1e30, 0],
+    }
+    for name, values in expected.items():
+        actual = compute(getattr(ops, name), x, device=device)
+        np.testing.assert_allclose(actual, values, rtol=8 * np.finfo(dtype).eps, err_msg=name)
+
+
+@pytest.mark.parametrize("place", [0, 7, 35])
+def test_nan_is_never_dropped(place, device):
+    values = np.arange(36, dtype=np.float32)
+    values[place] = np.nan
+
+    def survivors(x):
+        image = ops.reshape(x, (1, 6, 6, 1))
+        reduced = [ops.max(x), ops.min(x), ops.max_pool(image, 6), ops.avg_pool(image, 6)]
+        paired = [f(*args) for f in (ops.maximum, ops.minimum) for args in ((x, 1), (1, x))]
+        loss = ops.cross_entropy(ops.reshape(x, (4, 9)), Array([1, 1, 1, 1]))
+        return [ops.argmax(x), ops.argmin(x), *reduced, *paired, loss, ops.gelu(x)]
+
+    largest, smallest, *others = compute(survivors, values, device=device)
+    assert largest == smallest == place
+    assert [np.isnan(result).sum() for result in others] == [1] * len(others)
+
+
+def test_ties_go_to_the_first(device):
+    def first(x):
+        return ops.argmax(x, 1), *gradients(ops.sum(ops.max_pool(x, 2)), [x])
+
+    index, gradient = compute(first, np.ones((1, 2, 2, 1)), device=device)
+    assert not index.any() and gradient.ravel().tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"])
+def test_every_type_converts_compares_and_reduces(dtype, device):
+    x = (np.arange(74).reshape(2, 37) * 7 % 101 - 30 * (dtype[0] in "if")).astype(dtype)
+
+    def uses(x):
+        return ops.cast(x, "f8"), ops.max(x, 1), ops.min(x, 0), ops.sum(x), x > 20, ops.cast(x, "?")
+
+    expected = x.astype("f8"), x.max(1), x.min(0), x.sum(), x > 20, x != 0
+    for got, wanted in zip(compute(uses, x, device=device), expected, strict=True):
+        assert (got == wanted).all()
+
+
+def test_integers_do_not_widen_floats():
+    with Graph():
+        floats, ints = Array([1], "f4"), Array([1], "i8")
+        assert (floats * ints).dtype == (ints / 2).dtype == (floats * np.float64(2)).dtype == "f4"
+        assert (floats * Array([1.0])).dtype == "f8"
+        with pytest.raises(WorkflowError, match="300 does not fit uint8"):
+            Array([1], "u1") + 300
+
+
+def test_long_sums_keep_their_precision(device):
+    x = np.full((2_000_003, 2), 0.1, np.float32)
+    down, whole = compute(lambda x: (ops.sum(x, 0), ops.sum(x)), x, device=device)
+    assert_close(down, [200000.3] * 2, 2e-5)
+    assert_close(whole, 400000.6, 2e-5)
+
+
+def normalized(x, w):
+    running = Array.zeros(3, "f8"), Array.zeros(3, "f8")
+    y = ops.batch_norm(x, ops.sum(w, 1), ops.max(w, 1), running)
+    return ops.mean(ops.tanh(y)) + ops.sum(running[0] + running[1])
+
+
+def classified(x, w):
+    labels = ops.argmin(x)
+    return ops.cross_entropy(x @ w, labels, smoothing=0.1, class_weights=Array([1.0, 2.0, 3.0]))
+
+
+OVER_A_BATCH = [
+    normalized,
+    classified,
+    lambda x, w: ops.sum(ops.max(x @ w, 0) + ops.min(x, 0) + ops.mean(x, 0)),
+    lambda x, w: ops.sum(ops.matmul(x, x @ w, transpose_a=True) ** 2),
+    lambda x, w: ops.mean_squared_error(x @ w + ops.sum(w), x),
+    lambda x, w: ops.binary_cross_entropy(x @ w, ops.sigmoid(x)),
+    lambda x, w: ops.sum(ops.softmax(x @ w, 0) * x),
+]
+
+
+@pytest.mark.parametrize("function", OVER_A_BATCH)
+@pytest.mark.parametrize("live", [1, 5])
+def test_padding_changes_no_value_and_no_gradient(function, live, device):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((9, 3)), rng.standard_normal((3, 3))
+    x[live:] *= 10
+
+    def with_gradients(x, w):
+        value = function(x, w)
+        return value, *gradients(value, [x, w])
+
+    value, by_x, by_w = compute(with_gradients, batch(x, live), w, device=device)
+    expected = compute(with_gradients, x[:live], w, device=device)
+    assert not by_x[live:].any()
+    for got, wanted in zip((value, by_x[:live], by_w), expected, strict=True):
+        assert np.abs(got - wanted).max() < 1e-12
+
+
+def test_a_batch_axis_cannot_be_lost():
+    x = batch(np.ones((4, 6)), 2)
+    for move in (
+        ops.transpose,
+        lambda x: ops.reshape(x, (8, 3)),
+        lambda x: x + Array.zeros((2, 1, 1)),
+    ):
+        with Graph(), pytest.raises(WorkflowError, match=r"padding|batch axis"):
+            move(x)
+
+
+def test_random_numbers_are_uniform_independent_and_a_function_of_the_key(device):
+    keys = np.arange(400, dtype=np.uint32)
+    a, b = compute(lambda k: [ops.uniform(k, (500,), salt) for salt in (0, 1)], keys, device=device)
+    assert a.min() >= 0 and a.max() < 1
+    assert np.abs(np.histogram(a, 10, (0, 1))[0] / a.size - 0.1).max() < 0.003
+    for x, y in [(a, b), (a[1:], a[:-1]), (a[:, 1:], a[:, :-1])]:
+        assert abs(np.corrcoef(x.ravel(), y.ravel())[0, 1]) < 0.01
+    assert (compute(lambda k: ops.uniform(k, (500,)), keys[[7, 3]]) == a[[7, 3]]).all()
+    dropped = compute(lambda x, k: ops.dropout(x, 0.2, k), np.ones((400, 500)), keys, device=device)
+    assert set(np.unique(dropped)) == {0, 1.25} and abs(dropped.mean() - 1) < 0.005
