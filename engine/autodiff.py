@@ -15,8 +15,9 @@ _serials = itertools.count()
 class Derivation:
     """How an array came about: each input, with the rule that passes a gradient back to it."""
 
-    def __init__(self, rules: Sequence[tuple[Array, Rule]]) -> None:
+    def __init__(self, output: Array, rules: Sequence[tuple[Array, Rule]]) -> None:
         self.rules = rules
+        self.version = output.storage.version
         self.versions = [source.storage.version for source, _ in rules]
         self.serial = next(_serials)
         self.owner = current_owner()
@@ -31,7 +32,7 @@ def differentiable(output: Array, *rules: tuple[Array | float | None, Rule]) -> 
     """
     if output.dtype.kind == "f":
         output.derivation = Derivation(
-            [(x, rule) for x, rule in rules if isinstance(x, Array) and x.dtype.kind == "f"]
+            output, [(x, rule) for x, rule in rules if isinstance(x, Array) and x.dtype.kind == "f"]
         )
     return output
 
@@ -51,15 +52,12 @@ def gradients(scalar: Array, arrays: Sequence[Array]) -> list[Array]:
 
     found = {scalar: Array([1], scalar.dtype).alias(scalar.shape)}
     for array, derivation in reversed(steps):
-        if array not in found:
+        if array not in found or not any(source in needed for source, _ in derivation.rules):
             continue
+        _require_unchanged(array, derivation.version)
         with owned_by(derivation.owner):
             for (source, rule), version in zip(derivation.rules, derivation.versions, strict=True):
-                if source.storage.version != version:
-                    raise WorkflowError(
-                        f"{source!r} is overwritten before the gradient that needs it. "
-                        "Ask for the gradients first, and assign afterwards."
-                    )
+                _require_unchanged(source, version)
                 if source in needed:
                     part = rule(found[array])
                     earlier = found.get(source)
@@ -72,6 +70,14 @@ def gradients(scalar: Array, arrays: Sequence[Array]) -> list[Array]:
                 "A unit that computes in Python passes none on."
             )
     return [found[array] for array in arrays]
+
+
+def _require_unchanged(array: Array, version: int) -> None:
+    if array.storage.version != version:
+        raise WorkflowError(
+            f"{array!r} is overwritten before the gradient that needs it. "
+            "Ask for the gradients first, and assign afterwards."
+        )
 
 
 def _history(last: Array) -> list[tuple[Array, Derivation]]:

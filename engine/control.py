@@ -41,13 +41,14 @@ def firing_order(name: str, start: Unit, end: Unit) -> list[Unit]:
 def _require_gated_loops(name: str, units: Sequence[Unit]) -> None:
     """Refuse a loop in which no gate can stop control."""
     loop = {unit for unit in units if unit.gate_block is None}
-    while leaving := {
-        unit
-        for unit in loop
-        if loop.isdisjoint(unit.children)
-        or not (any if isinstance(unit, Repeater) else all)(p in loop for p in unit.parents)
-    }:
-        loop -= leaving
+    unsure = list(units)
+    while unsure:
+        unit = unsure.pop()
+        enough = any if isinstance(unit, Repeater) or not unit.parents else all
+        fed = enough(parent in loop for parent in unit.parents)
+        if unit in loop and (not fed or loop.isdisjoint(unit.children)):
+            loop.remove(unit)
+            unsure += [*unit.parents, *unit.children]
     if loop:
         raise WorkflowError(
             f"{name} can never end: the loop through "

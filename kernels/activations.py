@@ -4,25 +4,24 @@ import math
 
 from mokosh.engine import Array, differentiable
 
-from .elementwise import pointwise
+from .calculus import evaluate, reduce, with_slope
 from .expr import Expr, apply, load, select
-from .formula import evaluate
-from .reduce import reduce
+from .shapes import stop_gradient
 
 
 def relu(x: Array) -> Array:
-    return pointwise(select(load(x) < 0, 0, x), (x, lambda g, y: select(y > 0, g, 0)))
+    y = evaluate(select(load(x) < 0, 0, x))
+    return differentiable(y, (x, lambda g: evaluate(select(load(y) > 0, g, 0))))
 
 
 def leaky_relu(x: Array, slope: float = 0.01) -> Array:
-    return pointwise(
-        select(load(x) < 0, load(x) * slope, x),
-        (x, lambda g, y: select((y if slope >= 0 else load(x)) > 0, g, g * slope)),
-    )
+    y = evaluate(select(load(x) < 0, load(x) * slope, x))
+    positive = load(y if slope >= 0 else x) > 0
+    return differentiable(y, (x, lambda g: evaluate(select(positive, g, load(g) * slope))))
 
 
 def tanh(x: Array) -> Array:
-    return pointwise(apply("tanh", x), (x, lambda g, y: g * (1 - y * y)))
+    return evaluate(apply("tanh", x))
 
 
 def logistic(x: Expr) -> Expr:
@@ -30,29 +29,21 @@ def logistic(x: Expr) -> Expr:
 
 
 def sigmoid(x: Array) -> Array:
-    return pointwise(logistic(load(x)), (x, lambda g, y: g * y * (1 - y)))
+    y = evaluate(logistic(load(x)))
+    return with_slope(y, x, (1 - load(y)) * y)
 
 
 def gelu(x: Array) -> Array:
     """The exact form, x times the normal distribution function."""
-    value = load(x)
-    below = 0.5 * (1 + apply("erf", value * math.sqrt(0.5)))
-    density = apply("exp", value * value * -0.5) / math.sqrt(2 * math.pi)
-    return pointwise(value * below, (x, lambda g, y: g * (below + value * density)))
+    return evaluate(load(x) * 0.5 * (1 + apply("erf", load(x) * math.sqrt(0.5))))
 
 
 def log_softmax_of(x: Array, axis: int = -1) -> Expr:
     """Emits the two passes that log-softmax needs, and leaves the last step to the caller."""
-    (peak,) = reduce("max", [x], axis, keepdims=True)
-    (total,) = reduce("sum", [apply("exp", load(x) - peak)], axis, keepdims=True)
-    return load(x) - peak - evaluate(apply("log", total))
+    shifted = load(x) - reduce("max", [stop_gradient(x)], axis, keepdims=True)[0]
+    (total,) = reduce("sum", [apply("exp", shifted)], axis, keepdims=True)
+    return shifted - evaluate(apply("log", total))
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
-    output = evaluate(apply("exp", log_softmax_of(x, axis)))
-
-    def backward(gradient: Array) -> Array:
-        (overlap,) = reduce("sum", [load(gradient) * output], axis, keepdims=True)
-        return evaluate((load(gradient) - overlap) * output)
-
-    return differentiable(output, (x, backward))
+    return evaluate(apply("exp", log_softmax_of(x, axis)))

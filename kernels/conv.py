@@ -1,11 +1,12 @@
 """Two-dimensional convolution, and its two gradients."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from mokosh.engine import Array, WorkflowError, differentiable
-from mokosh.engine.array import Host
+from mokosh.engine.array import Host, Shape
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import Memory, emit, result
@@ -40,7 +41,7 @@ class Conv(WindowOp):
 
 class ConvByInput(WindowOp):
     def cores(self, memory: Memory) -> Sequence[Host]:
-        gradient, weights = map(memory, self.operands)
+        weights, gradient = map(memory, self.operands)
         padded, rows = self.window.blank(gradient.dtype), gradient.reshape(-1, weights.shape[3])
         matrices = weights.reshape(-1, *weights.shape[2:])
         for tap, matrix in zip(self.window.taps(padded), matrices, strict=True):
@@ -48,7 +49,7 @@ class ConvByInput(WindowOp):
         return [self.window.inside(padded)]
 
     def cpu(self, target: Target) -> list[Kernel]:
-        gradient, weights = self.operands
+        weights, gradient = self.operands
         return tuned.by_input(target, self.window, gradient, weights, self.formula)
 
 
@@ -78,16 +79,33 @@ def conv2d(x: Array, weights: Array, stride: Pair = 1, padding: Pair = 0) -> Arr
     dtype = common_type([x, weights, 1.0])
     x, weights = cast(x, dtype), cast(weights, dtype)
     window = Window.over(x, weights.shape[:2], stride, padding)
-    output = result(window.output(weights.shape[3]), dtype, x.rows)
-    emit(Conv(window, [x, weights], output))
+    return _complete(window, weights.shape, x, weights, None)
 
-    def backward(kind: type[WindowOp], operands: Sequence[Array], of: Array) -> Array:
-        gradient = result(of.shape, dtype, of.rows)
-        emit(kind(window, operands, gradient))
-        return gradient
 
-    return differentiable(
-        output,
-        (x, lambda g: backward(ConvByInput, [g, weights], x)),
-        (weights, lambda g: backward(ConvByWeights, [x, g], weights)),
-    )
+def _complete(
+    window: Window, filters: Shape, x: Array | None, weights: Array | None, y: Array | None
+) -> Array:
+    """Emit the one of the three that is None, from the other two.
+
+    The sum of y * conv(x, weights) is linear in each, and each op is its gradient by one of them.
+    So the gradients of all three ops are those same three ops.
+    """
+    given = [x, weights, y]
+    missing = given.index(None)
+    operands = [array for array in given if array is not None]
+    kind, shape = [
+        (ConvByInput, window.images),
+        (ConvByWeights, filters),
+        (Conv, window.output(filters[3])),
+    ][missing]
+    batch = y if x is None else x
+    rows = None if weights is None or batch is None else batch.rows
+    output = result(shape, operands[0].dtype, rows)
+    emit(kind(window, operands, output))
+
+    def backward(at: int, gradient: Array) -> Array:
+        others = [None if n == at else gradient if n == missing else a for n, a in enumerate(given)]
+        return _complete(window, filters, *others)
+
+    rules = [(array, functools.partial(backward, at)) for at, array in enumerate(given)]
+    return differentiable(output, *rules)

@@ -13,15 +13,15 @@ from typing import Self
 
 import numpy as np
 
-from mokosh.engine import Array, WorkflowError
+from mokosh.engine import Array
 from mokosh.engine.array import Host, Shape, Storage
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
-from mokosh.engine.graph import Memory, Op, emit, result, storages
+from mokosh.engine.graph import Memory, Op, storages
 
 from .cpu.nest import nest_kernels
 from .cpu.pointwise import Formula, grid_strides
-from .expr import Expr, Term, compute, core, extent, load, loads, nodes, substitute, term
+from .expr import Expr, compute, core, loads, nodes, substitute
 
 MOST_NODES = 200  # past this a fused formula spills registers, and is slow to compile
 
@@ -105,22 +105,3 @@ class Map(FormulaOp):
             return None
         earlier = [pair for pair in producer.formula if pair[0].storage in {*shared} - overwritten]
         return producer.with_formula([*earlier, *zip(self.writes, values, strict=True)])
-
-
-def evaluate(value: Term, like: Array | None = None) -> Array:
-    """Emit the op that computes an expression, broadcast to the shape of `like` if given."""
-    expression = term(value)
-    shape, rows = extent([expression] if like is None else [expression, load(like)])
-    output = result(shape, expression.dtype, rows)
-    emit(Map([(output, expression)]))
-    return output
-
-
-def update(*pairs: tuple[Array, Term]) -> None:
-    """Emit one op that overwrites arrays of one shape, each computed from the old values."""
-    formula = [(target, term(value, target.dtype)) for target, value in pairs]
-    for target, value in formula:
-        shape, _ = extent([value, load(target)])
-        if shape != target.shape:
-            raise WorkflowError(f"cannot assign values of shape {shape} to {target!r}.")
-    emit(Map(formula))

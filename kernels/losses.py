@@ -4,11 +4,11 @@ from mokosh.engine import Array, WorkflowError, differentiable
 from mokosh.engine.errors import number
 
 from .activations import log_softmax_of, logistic
-from .elementwise import pointwise, power, subtract
+from .calculus import count, evaluate, reduce
+from .elementwise import power, subtract
 from .expr import apply, load, select, term
-from .formula import evaluate
-from .reduce import count, mean, reduce
-from .shapes import live, positions, reshape, take
+from .reduce import mean
+from .shapes import live, no_gradient, positions, reshape, take
 
 
 def cross_entropy(
@@ -48,7 +48,7 @@ def cross_entropy(
         slope = (apply("exp", log_p) * mass - target) * evaluate(load(gradient) / total)
         return evaluate(select(live(logits.shape, logits.rows), slope, 0))
 
-    return differentiable(loss, (logits, backward))
+    return differentiable(loss, (logits, backward), (class_weights, no_gradient("class weights")))
 
 
 def binary_cross_entropy(logits: Array, targets: Array) -> Array:
@@ -56,13 +56,12 @@ def binary_cross_entropy(logits: Array, targets: Array) -> Array:
     _require_same_shape(logits, targets)
     x, y = load(logits), term(targets, logits.dtype)
     softplus = select(x < 0, 0, x) + apply("log1p", apply("exp", -apply("abs", x)))
-    return mean(
-        pointwise(
-            softplus - x * y,
-            (logits, lambda g, _: g * (logistic(x) - y)),
-            (targets, lambda g, _: -g * x),
-        )
+    each = differentiable(
+        evaluate(softplus - x * y),
+        (logits, lambda g: evaluate(load(g) * (logistic(x) - y))),
+        (targets, lambda g: evaluate((-x * g).cast(targets.dtype))),
     )
+    return mean(each)
 
 
 def mean_squared_error(outputs: Array, targets: Array) -> Array:

@@ -4,9 +4,8 @@ import functools
 
 from mokosh.engine import Array, differentiable
 
+from .calculus import count, evaluate, reduce, update
 from .expr import apply, load, select
-from .formula import evaluate, update
-from .reduce import count, reduce
 from .shapes import live
 
 

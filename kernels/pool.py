@@ -14,6 +14,7 @@ from mokosh.engine.graph import Memory, emit, result
 from .conv import WindowOp
 from .cpu import pool as tuned
 from .elementwise import divide
+from .shapes import no_gradient
 from .window import Pair, Window
 
 
@@ -80,4 +81,4 @@ def _window(x: Array, size: Pair, stride: Pair | None, padding: Pair) -> Window:
 def _unpool(window: Window, x: Array, *operands: Array) -> Array:
     gradient = result(x.shape, x.dtype, x.rows)
     emit(Unpool(window, operands, gradient))
-    return gradient
+    return differentiable(gradient, (operands[0], no_gradient("the gradient of a pool")))

@@ -8,8 +8,9 @@ from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import Memory, emit, result
 
+from .calculus import evaluate
 from .cpu.matmul import matmul_kernels
-from .elementwise import cast, pointwise
+from .elementwise import cast
 from .expr import common_type, select
 from .formula import FormulaOp
 from .shapes import live, reshape
@@ -60,10 +61,7 @@ def _with_vector(a: Array, b: Array, transpose_a: bool, transpose_b: bool) -> Ar
 
 
 def _unpadded(x: Array, rows: Array, along_rows: bool) -> Array:
-    if not along_rows:
-        return x
-    mask = live(x.shape, rows)
-    return pointwise(select(mask, x, 0), (x, lambda g, y: select(mask, g, 0)))
+    return evaluate(select(live(x.shape, rows), x, 0)) if along_rows else x
 
 
 def _product(a: Array, b: Array, flip_a: bool, flip_b: bool, rows: Array | None) -> Array:

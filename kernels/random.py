@@ -8,9 +8,9 @@ import numpy as np
 from mokosh.engine import Array, WorkflowError
 from mokosh.engine.errors import number
 
-from .elementwise import pointwise
+from .calculus import evaluate
 from .expr import Expr, Term, load, select, term
-from .formula import evaluate
+from .shapes import view
 
 
 def mix(value: Term) -> Expr:
@@ -25,8 +25,7 @@ def _uniform(keys: Array, shape: Sequence[int], salt: int) -> Expr:
     if keys.ndim > 1 or keys.dtype.kind not in "iu":
         raise WorkflowError(f"random keys must be one integer or a vector of them, not {keys!r}.")
     salted = evaluate(mix(mix(keys) + salt % 2**32))
-    column = salted.alias((*keys.shape, *[1] * len(shape)))
-    column.rows = keys.rows
+    column = view(salted, (*keys.shape, *[1] * len(shape)))
     places = np.arange(math.prod(shape), dtype=np.uint32) * np.uint32(0x9E3779B9)
     bits = mix(load(column) + Array(places.reshape(shape))) >> 8
     return bits.cast(np.int32).cast(np.float32) * 2.0**-24
@@ -47,6 +46,4 @@ def dropout(x: Array, rate: float, keys: Array, salt: int = 0) -> Array:
     if keys.shape != x.shape[:1]:
         raise WorkflowError(f"dropout needs one key for each row of {x!r}, not {keys!r}.")
     stays = _uniform(keys, x.shape[1:], salt) >= rate
-    return pointwise(
-        select(stays, load(x) * scale, 0), (x, lambda g, y: select(stays, g * scale, 0))
-    )
+    return evaluate(select(stays, load(x) * scale, 0))

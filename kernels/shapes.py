@@ -7,6 +7,7 @@ import numpy as np
 
 from mokosh.engine import Array, WorkflowError, differentiable
 from mokosh.engine.array import Host
+from mokosh.engine.autodiff import Rule
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import Memory, emit, result
@@ -20,20 +21,26 @@ from .formula import FormulaOp
 def reshape(x: Array, shape: Sequence[int]) -> Array:
     """The same memory under another shape; one length may be -1. A batch keeps its first axis."""
     known = math.prod(length for length in shape if length != -1)
-    view = x.alias([x.size // max(known, 1) if length == -1 else length for length in shape])
-    if view.shape == x.shape:
-        return x
-    if x.rows is not None and view.shape[:1] != x.shape[:1]:
+    output = view(x, [x.size // max(known, 1) if length == -1 else length for length in shape])
+    if x.rows is not None and output.rows is None:
         raise _loses_rows("reshaping", x)
-    view.rows = x.rows
-    return differentiable(view, (x, lambda gradient: reshape(gradient, x.shape)))
+    return output
+
+
+def view(x: Array, shape: Sequence[int]) -> Array:
+    """`reshape` with no questions asked: the result is a batch only if the first axis stays."""
+    if tuple(shape) == x.shape:
+        return x
+    output = x.alias(shape)
+    output.rows = x.rows if output.shape[:1] == x.shape[:1] else None
+    return differentiable(output, (x, lambda gradient: view(gradient, x.shape)))
 
 
 def stop_gradient(x: Array) -> Array:
     """The same values, as a constant to `gradients`."""
-    view = x.alias(x.shape)
-    view.rows = x.rows
-    return view
+    output = x.alias(x.shape)
+    output.rows = x.rows
+    return output
 
 
 def positions(shape: Sequence[int], axis: int) -> Expr:
@@ -96,11 +103,16 @@ def take(x: Array, indices: Array) -> Array:
         raise WorkflowError(f"take needs rows and a vector of integers, not {x!r} and {indices!r}.")
     output = result((*indices.shape, *x.shape[1:]), x.dtype, indices.rows)
     emit(Take([x, indices], output))
+    return differentiable(output, (x, no_gradient("take")))
+
+
+def no_gradient(what: str) -> Rule:
+    """A rule that refuses, where leaving it out would give a wrong gradient in silence."""
 
     def refuse(gradient: Array) -> Array:
-        raise WorkflowError(f"take has no gradient by {x!r}. Use stop_gradient, or a product.")
+        raise WorkflowError(f"no gradient can pass through {what}. Use stop_gradient before it.")
 
-    return differentiable(output, (x, refuse))
+    return refuse
 
 
 def _loses_rows(action: str, x: Array) -> WorkflowError:

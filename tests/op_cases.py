@@ -253,7 +253,25 @@ def network_cases():
     yield Case("uniform", lambda x: ops.uniform(Array(keys), (19,)) + x, ((5, 19),))
 
 
+def second_order_cases():
+    """Each case's function is itself a gradient, so the tests reach gradients of gradients."""
+
+    def slope(name, function, *shapes):
+        def by_first(*arrays):
+            return gradients(ops.sum(ops.sin(function(*arrays))), arrays[:1])[0]
+
+        return Case(f"slope-{name}", by_first, shapes)
+
+    yield slope("dense", lambda x, w, b: ops.gelu(ops.tanh(x @ w + b)), (5, 7), (7, 3), (3,))
+    yield slope("conv", lambda x, w: ops.conv2d(x, w, 2, 1), (2, 5, 6, 3), (3, 2, 3, 4))
+    yield slope("filters", lambda w, x: ops.conv2d(x, w), (3, 2, 3, 4), (2, 5, 6, 3))
+    yield slope("batch_norm", ops.batch_norm, (9, 4), (4,), (4,))
+    yield slope("softmax", lambda x: ops.softmax(x) * ops.max(ops.sigmoid(x), 0), (4, 5))
+    yield slope("loss", lambda x: ops.cross_entropy(x, Array([0, 2, 1, 2]), smoothing=0.1), (4, 3))
+
+
 CASES = [
+    *second_order_cases(),
     *elementwise_cases(),
     *shape_cases(),
     *reduce_cases(),

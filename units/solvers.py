@@ -9,8 +9,8 @@ from mokosh import kernels as ops
 from mokosh.engine import Array, InputError, OpUnit, WorkflowError, gradients
 from mokosh.engine.array import Host
 from mokosh.engine.errors import number
+from mokosh.kernels.calculus import update
 from mokosh.kernels.expr import Expr, Term, apply, load
-from mokosh.kernels.formula import update
 
 from .layers import Layer
 from .schedules import Constant, Schedule

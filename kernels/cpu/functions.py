@@ -105,4 +105,5 @@ def erf(x: Value) -> Value:
         for coefficient in series[:0:-1]:  # Clenshaw's recurrence
             later, last = twice.multiply_add(later, float(coefficient) - last), later
         value = _at_most(t.multiply_add(later, float(series[0]) - last) * size, 1)
+        value = size.equals(ERF_SATURATES).choose(1, value)
     return value.intrinsic("copysign", x)

@@ -21,7 +21,7 @@ from ..expr import Expr, core, load, loads, nodes
 from . import pointwise
 from .pointwise import Formula, Locate, vectors
 
-LONGEST_RUN = 1024  # terms added one after another, before a second pass adds up the runs
+LONGEST_RUN = 256  # terms added one after another, before a second pass adds up the runs
 
 _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": operator.add,

@@ -46,7 +46,7 @@ def test_kernels_flush_denormals_and_leave_the_callers_mode_alone():
 
 
 PROGRAM = """
-import os, numpy as np
+import os, numpy as np, mokosh.kernels
 from mokosh.engine import Array, Graph, NumpyDevice, Plan
 x = Array(np.ones((200, 200)))
 with Graph() as graph:

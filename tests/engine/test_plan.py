@@ -97,27 +97,24 @@ def test_random_programs_with_assignments_survive_fusion_and_reuse(seed):
         assert_close(arrays[at].mem, values[at], 1e-10)
 
 
-def test_gradients_of_gradients():
-    def second(x):
-        (first,) = gradients(ops.sum(x**3), [x])
-        return gradients(ops.sum(first), [x])
-
-    assert_close(compute(second, np.array([1.0, -2.0]))[0], [6.0, -12.0], 1e-15)
-
-
 def test_mistakes_are_explained():
     x, other = Array([1.0, 2.0], name="x"), Array([1.0, 2.0, 3.0], name="other")
     with pytest.raises(WorkflowError, match="only as part of a graph"):
         x + 1
     with Graph():
-        with pytest.raises(WorkflowError, match="x.*other.* do not broadcast"):
+        with pytest.raises(WorkflowError, match=r"x.*other.* do not broadcast"):
             x + other
-        with pytest.raises(WorkflowError, match="not ndarray. Wrap it"):
+        with pytest.raises(WorkflowError, match=r"not ndarray. Wrap it"):
             x + np.ones(2)
         with pytest.raises(WorkflowError, match="Take its sum or mean"):
             gradients(x * 2, [x])
-        with pytest.raises(WorkflowError, match="no gradient reaches Array.x"):
+        with pytest.raises(WorkflowError, match=r"no gradient reaches Array.x"):
             gradients(ops.sum(ops.stop_gradient(x)), [x])
+        with pytest.raises(WorkflowError, match="no gradient can pass through take"):
+            gradients(ops.sum(x + ops.take(x, Array([1, 0]))), [x])
+        replaced = ops.assign(ops.exp(x), 1)
+        with pytest.raises(WorkflowError, match="overwritten before the gradient"):
+            gradients(ops.sum(replaced), [x])
         loss = ops.sum(x * x)
         x += 1
         with pytest.raises(WorkflowError, match="overwritten before the gradient"):

@@ -18,7 +18,7 @@ def test_state_round_trips_and_carries_a_version():
     state = load_state(FILE, "kind", 2)
     assert state["w"].tolist() == [[0, 3], [1, 4], [2, 5]]
     assert (state["s"].shape, state["n"]) == ((), [1, "a"])
-    with pytest.raises(InputError, match="format version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         load_state(FILE, "kind", 1)
     with pytest.raises(InputError, match="not a Mokosh other file"):
         load_state(FILE, "other", 2)
@@ -37,7 +37,7 @@ def test_a_failed_write_leaves_the_earlier_file_whole(monkeypatch):
 
     write_file(FILE, b"old")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(MokoshError, match="state.safetensors: No space left"):
+    with pytest.raises(MokoshError, match=r"state.safetensors: No space left"):
         write_file(FILE, b"new")
     assert os.listdir() == [FILE.name] and FILE.read_bytes() == b"old"
 

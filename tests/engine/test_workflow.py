@@ -125,7 +125,7 @@ def test_a_missing_input_is_named_before_any_work():
         looping(Note("first", notes), Unit(name="needy").demand("weights"), steps=1).run()
     assert notes == []
     count = Count()
-    with pytest.raises(WorkflowError, match='Count has no value for "totl". Did you mean "total"'):
+    with pytest.raises(WorkflowError, match=r'Count has no value for "totl". Did you mean "total"'):
         looping(count, Unit().link_attrs(count, "totl"), steps=1).run()
 
 

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, GuardedDevice, assert_close
 
 from mokosh import units as u
+from mokosh.engine import Unit
 from mokosh.loaders import Dataset, FullBatchLoader
 
 torch = pytest.importorskip("torch", reason="needs `pip install '.[peers]'`")
@@ -43,7 +44,7 @@ def twin_forward(layers, weights, x, training):
     return x
 
 
-def twin_train(trainer, start, x, y, make_solver, loss, dtype):
+def twin_train(trainer, start, x, y, make_solver, loss, dtype, after_step=None):
     weights = {key: torch.tensor(values, dtype=dtype) for key, values in start.items()}
     trained = [f"{layer.name}/{key}" for layer in trainer.layers for key in layer.parameters]
     solver = make_solver([weights[key].requires_grad_() for key in trained])
@@ -51,18 +52,20 @@ def twin_train(trainer, start, x, y, make_solver, loss, dtype):
     x, y, size = torch.tensor(x, dtype=dtype), torch.tensor(y), trainer.loader.batch_size
     for _ in range(trainer.epochs):
         total = 0.0
-        for xs, ys in zip(x.split(size), y.split(size), strict=True):
+        for step, (xs, ys) in enumerate(zip(x.split(size), y.split(size), strict=True)):
             solver.zero_grad()
             value = loss(twin_forward(trainer.layers, weights, xs, True), ys)
             value.backward()
             solver.step()
             if schedule:
                 schedule.step()
+            if after_step:
+                after_step(step, {key: w.detach() for key, w in weights.items()}, value.item())
             total += value.item() * len(xs) / len(x)
     return {key: values.detach() for key, values in weights.items()}, total
 
 
-def prepared(x, y, batch, layers, device=None, **options):
+def prepared(x, y, batch, layers, device=None, watcher=None, **options):
     loader = FullBatchLoader(
         Dataset.from_arrays(x, y, test=(x[:70], y[:70])),
         batch,
@@ -72,6 +75,8 @@ def prepared(x, y, batch, layers, device=None, **options):
         dtype=x.dtype,
     )
     trainer = u.Trainer(loader, layers, **options)
+    if watcher:
+        trainer.insert(watcher.link_attrs(trainer.loss, "value"), after=trainer.metrics)
     trainer.prepare(save=False, backend=device or "auto")
     return trainer, trainer.weights()
 
@@ -80,43 +85,55 @@ def flat(weights):
     return np.concatenate([np.ravel(values) for values in weights.values()]).astype(np.float64)
 
 
-@pytest.mark.parametrize("name", NETS)
-def test_twenty_steps_of_each_reference_network(name):
-    """In float64 the two must agree almost exactly. In float32, rounding flips a ReLU or a pool
-    now and then, so the measure is how far PyTorch's own float32 strays from its float64."""
+class Snapshots(Unit):
+    def initialize(self):
+        self.weights, self.losses = [], []
+
+    def run(self):
+        self.weights.append(self.workflow.weights())
+        self.losses.append(float(self.value.mem))
+
+
+def twenty_steps(name, dtype):
     batch, spec = NETS[name]
     rng = np.random.default_rng(0)
-    x, y = rng.standard_normal((20 * batch, 28, 28, 1), np.float32), rng.integers(0, 10, 20 * batch)
+    x, y = rng.standard_normal((20 * batch, 28, 28, 1), dtype), rng.integers(0, 10, 20 * batch)
+    snapshots = Snapshots()
+    trainer, start = prepared(x, y, batch, layers_of(spec), watcher=snapshots, epochs=1)
+    trainer.run()
+    return trainer, start, x, y, snapshots
 
-    def sgd(parameters):
-        return torch.optim.SGD(parameters, 0.01, 0.9)
 
-    ours, theirs, start = {}, {}, None
-    for dtype in ("float32", "float64"):
-        trainer, own = prepared(x.astype(dtype), y, batch, layers_of(spec), epochs=1)
-        start = start or own
-        for layer in trainer.layers:
-            for key, array in layer.weights().items():
-                array.mem = start[f"{layer.name}/{key}"]
-        loss = trainer.run()["epochs"][0]["train"]["loss"]
-        ours[dtype] = flat(trainer.weights()), loss
-        weights, loss = twin_train(
-            trainer, start, x, y, sgd, functional.cross_entropy, getattr(torch, dtype)
-        )
-        theirs[dtype] = flat(weights), loss
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.01, 0.9)
 
-    exact, exact_loss = theirs["float64"]
-    assert_close(ours["float64"][0], exact, 1e-11)
-    assert_close(ours["float64"][1], exact_loss, 1e-12)
-    our_error, their_error = (np.linalg.norm(side["float32"][0] - exact) for side in (ours, theirs))
-    print(
-        name,
-        our_error / np.linalg.norm(exact),
-        their_error / np.linalg.norm(exact),
-        ours["float32"][1] - exact_loss,
-        theirs["float32"][1] - exact_loss,
-    )
-    assert our_error <= 4 * their_error + 1e-6 * np.linalg.norm(exact)
+
+@pytest.mark.parametrize("name", NETS)
+def test_twenty_steps_of_each_reference_network_in_float64(name):
+    trainer, start, x, y, snapshots = twenty_steps(name, np.float64)
+    weights, loss = twin_train(trainer, start, x, y, sgd, functional.cross_entropy, torch.float64)
+    assert_close(flat(trainer.weights()), flat(weights), 1e-11)
+    assert_close(np.mean(snapshots.losses), loss, 1e-12)
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_twenty_steps_of_each_reference_network_in_float32(name):
+    """Rounding flips a ReLU or a pool now and then, and training magnifies that: left alone,
+    PyTorch's float32 `vgg` ends 6e-4 from its own float64. So PyTorch takes each step from our
+    weights, with its own momentum, and every one of the 20 is compared."""
+    trainer, start, x, y, snapshots = twenty_steps(name, np.float32)
+    errors = []
+
+    def compare(step, weights, loss):
+        ours = snapshots.weights[step]
+        errors.append(np.linalg.norm(flat(ours) - flat(weights)) / np.linalg.norm(flat(ours)))
+        assert_close(snapshots.losses[step], loss, 2e-6)
+        for key, values in weights.items():
+            values.copy_(torch.tensor(ours[key]))
+
+    twin_train(trainer, start, x, y, sgd, functional.cross_entropy, torch.float32, compare)
+    print(name, max(errors), np.median(errors))
+    assert len(errors) == 20 and np.max(errors) < 1e-5
 
 
 def scheduled(make, kind, *args):
