@@ -33,6 +33,7 @@ def trainer_slice(batch, spec, x, y, steps, **options):
     loader = FullBatchLoader(Dataset.from_arrays(x, y), batch, drop_last=True)
     trainer = Trainer(loader, layers_of(spec), solver=SGD(0.01, momentum=0.9), epochs=10**6)
     trainer.insert(Pause(steps), after=trainer.metrics)
+    trainer.results = dict  # a run hashes its weights once, at its end, and not at every pause
     trainer.prepare(save=False, **options)
 
     def run():

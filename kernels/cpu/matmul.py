@@ -5,11 +5,13 @@ from mokosh.engine.cpu.ir import Index, Kernel, Pointer
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
 
-from .nest import sum_partials
+from ..expr import load
+from .nest import Reduction, nest_kernels, sum_partials
 from .pointwise import Formula, Grid
 from .tile import Tile, best_panel, best_rows, pack
 
 DEEPEST = 1024  # a tile's rows of A, this long, still fit the first-level cache
+MOST_PIECES_A_THREAD = 16
 STRIP_TILES = 8  # how many tiles' worth of a transposed A are packed at once
 
 
@@ -20,6 +22,14 @@ def _ceil(a: int, b: int) -> int:
 def matmul_kernels(
     target: Target, a: Array, b: Array, flips: tuple[bool, bool], formula: Formula
 ) -> list[Kernel]:
+    (m, n), depth = formula[0][0].shape, b.shape[flips[1]]
+    if n == 1 or (m == 1 and flips[1]):
+        # A tile would use one lane of each vector, or transpose a matrix to read it once.
+        matrix, vector, axis = (a, b, int(not flips[0])) if n == 1 else (b, a, 1)
+        terms = load(matrix) * vector.alias((1, depth) if axis else (depth, 1))
+        return nest_kernels(
+            "matvec", target, matrix.shape, formula, Reduction("sum", [terms], (axis,))
+        )
     return _Product(target, a, b, flips, formula).kernels()
 
 
@@ -53,7 +63,7 @@ class _Product:
             m = min(self.m, _ceil(self.tiles, cut[0]) * self.height)
             n = min(self.n, _ceil(self.panels, cut[1]) * self.width)
             depth = _ceil(self.depth, cut[2])
-            fetched = m * depth + 2 * depth * n + (3 * m * n if cut[2] > 1 else 0)
+            fetched = m * depth + 2 * depth * n + (6 * m * n if cut[2] > 1 else 0)
             return self.work * (m * n * depth) / (self.m * self.n * self.depth) + fetched / 4
 
         self.m_cuts, self.n_cuts, self.depth_cuts = min(
@@ -86,7 +96,7 @@ class _Product:
         # Each group costs a pass over A in any case, so long work may as well be cut finer.
         groups = _ceil(panels, self.group)
         if target.threads > 1 and self.work > 2e6 * target.threads:
-            self.n_cuts = min(self.panels, self.n_cuts * groups)
+            self.n_cuts = min(self.panels, self.n_cuts * min(groups, MOST_PIECES_A_THREAD))
         # A transposed A takes a cache line for each step, and long strides share cache sets.
         stride = self.a_strides[1] * size
         self.packs_a = stride >= 256 and self.group > 2 and (self.chunk > 128 or stride % 1024 == 0)

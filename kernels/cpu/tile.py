@@ -17,7 +17,8 @@ MOST_ROWS = 12
 def _cycles(rows: int, count: int) -> float:
     """One step of a tile of `rows` by `count` vectors, on a core with two multiply-add units and
     two loads a cycle. Each sum waits four cycles for the one before; loads at the limit stall."""
-    return max(rows * count / 2, 0.6 * (rows + count), 4) + 0.05 * (rows + count)
+    fetching = 0.03 * rows + 0.12 * count  # a vector of B often comes from the second cache
+    return max(rows * count / 2, 0.6 * (rows + count), 4) + fetching
 
 
 def _cover(length: int, size: int) -> list[int]:

@@ -110,7 +110,7 @@ def test_a_cache_that_cannot_be_written_only_warns(tmp_path):
         ),
         (
             {
-                f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}"
+                f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": str(n % 4)
                 for n in range(8)
             },
             4,

@@ -94,7 +94,7 @@ def test_every_kind_of_kernel_compiles_for(mark):
         ]
         code = "".join(compiler.assembly(kernel.text(), target) for kernel in kernels)
         assert kernels[0].name in code
-        if case.name.startswith(("matmul", "conv")):
+        if "matmul" in code or "conv" in code:
             assert mark in code
 
 

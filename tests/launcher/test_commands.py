@@ -169,7 +169,8 @@ def test_devices_lists_backends_from_entry_points_too():
         "site/plugin-1.dist-info",
         {
             "METADATA": b"Name: plugin\nVersion: 1\n",
-            "entry_points.txt": b"[mokosh.backends]\nmine = mokosh.engine:NumpyDevice\nlost = absent:Device\n",
+            "entry_points.txt": b"[mokosh.backends]\nmine = mokosh.engine:NumpyDevice\n"
+            b"lost = absent:Device\n",
         },
     )
     lines = mokosh("devices", env={"PYTHONPATH": "site"}).stdout.splitlines()
