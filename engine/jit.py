@@ -48,7 +48,9 @@ class Jitted:
         inner = {
             k: v.dispatcher for k, v in used.items() if isinstance(v, Jitted) and v is not self
         }
-        function = with_globals(self.function, inner) if inner else self.function
+        function = with_globals(self.function, inner)
+        # A cached function imports its module by name, and one script can run under several.
+        function.__qualname__ = f"{function.__module__}.{function.__qualname__}"
         # numba's disk cache would miss a change in a global or a callee, and needs a source file.
         cache = not self.function.__closure__ and all(map(inspect.ismodule, used.values()))
         try:
@@ -106,7 +108,7 @@ def with_globals(function: Callable[..., Any], values: Mapping[str, Any]) -> Cal
     copy = types.FunctionType(
         function.__code__, names, function.__name__, function.__defaults__, function.__closure__
     )
-    copy.__qualname__ = function.__qualname__
+    copy.__qualname__, copy.__kwdefaults__ = function.__qualname__, function.__kwdefaults__
     return copy
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import InputError
+from .errors import InputError, MokoshError
 from .storage import to_json, write_file
 
 FORMAT_VERSION = 1
@@ -84,7 +84,10 @@ class RunFolder:
         return path
 
     def add_metrics(self, record: Mapping[str, Any]) -> None:
-        """Add a line to metrics.jsonl."""
+        """Append a line to metrics.jsonl. Rewriting the file would grow slower with each epoch."""
         path = self.path / METRICS
-        earlier = path.read_bytes() if path.exists() else b""
-        write_file(path, earlier + f"{to_json(record)}\n".encode())
+        try:
+            with path.open("ab", buffering=0) as file:
+                file.write(f"{to_json(record)}\n".encode())
+        except OSError as error:
+            raise MokoshError(f"cannot write {path}: {error.strerror}.") from error

@@ -3,11 +3,15 @@
 mokosh run examples/digits.py
 """
 
-from sklearn.datasets import load_digits
-from sklearn.model_selection import train_test_split
-
+from mokosh.engine import InputError
 from mokosh.loaders import Dataset, FullBatchLoader
 from mokosh.units import AdamW, BatchNorm, Conv2d, Cosine, Dense, Dropout, MaxPool, ReLU, Trainer
+
+try:
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+except ImportError as error:
+    raise InputError('this example needs scikit-learn: pip install ".[examples]"') from error
 
 
 def build(filters=32, lr=0.01, epochs=15):

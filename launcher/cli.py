@@ -28,6 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MokoshError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except MemoryError as error:
+        print(
+            f"error: out of memory. Use a smaller model, batch or data set. {error}",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

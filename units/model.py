@@ -168,6 +168,8 @@ class Model:
                 for key, array in layer.weights().items():
                     array.mem = self._state[f"weights/{name}/{key}"].reshape(array.shape)
                 x = layer.forward(x, training=False)
+        if self.classes is not None and (x.size, len(self.classes)) not in [(1, 2), (x.size,) * 2]:
+            raise InputError(f"the model has {x.size} outputs for {len(self.classes)} classes.")
 
     def _plan(self, size: int) -> tuple[Array, Plan, Array]:
         if size not in self._plans:

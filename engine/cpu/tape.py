@@ -13,6 +13,7 @@ import numpy as np
 from ..array import ALIGNMENT, Array, Host, aligned_bytes
 from ..device import Launch, Tape
 from . import team
+from .staffing import Staffing
 
 if TYPE_CHECKING:
     from .device import NumpyDevice
@@ -53,7 +54,7 @@ class _NativeRun:
         assert device.target is not None
         codes: list[Native] = [launch.code for launch in launches]
         self._target = replace(device.target, threads=1, isa="sse")
-        self._threads = device.workers if any(code.pieces > 1 for code in codes) else 1
+        threads = device.workers if any(code.pieces > 1 for code in codes) else 1
         self._checks = [code.check for code in codes if code.check]
         self._buffers = [[a.storage.buffer for a in launch.arrays] for launch in launches]
         self._addresses = [np.array([b.ctypes.data for b in x], np.int64) for x in self._buffers]
@@ -65,17 +66,24 @@ class _NativeRun:
             entry[team.FUNCTION], entry[team.ARRAYS] = code.address, addresses.ctypes.data
             entry[team.PIECES] = code.pieces
             # Kernels of one piece all run on the first thread, and need no barrier between them.
-            entry[team.BARRIER] = self._threads > 1 and max(code.pieces, following.pieces) > 1
+            entry[team.BARRIER] = threads > 1 and max(code.pieces, following.pieces) > 1
         stride = max(code.scratch_bytes for code in codes) + ALIGNMENT
-        self._scratch = device.allocate(stride * self._threads)
+        self._scratch = device.allocate(stride * threads)
         self._job = (self._entries.ctypes.data, len(codes))
         self._memory = (self._scratch.ctypes.data, stride)
+        self._staffing = Staffing(threads)
         self._seconds = 0.0
 
     def run(self, times: int) -> None:
-        started = time.perf_counter()
-        team.shared_team(self._threads, self._target).run(*self._job, times, *self._memory)
-        self._seconds += time.perf_counter() - started
+        while times:
+            trips = self._staffing.portion(times)
+            crew = team.shared_team(self._staffing.threads, self._target)
+            started, used = time.perf_counter(), time.process_time()
+            crew.run(*self._job, trips, *self._memory)
+            wall = time.perf_counter() - started
+            self._staffing.report(trips, wall, time.process_time() - used)
+            self._seconds += wall
+            times -= trips
         for check in self._checks:
             check()
 

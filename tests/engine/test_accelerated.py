@@ -1,8 +1,12 @@
 import fractions
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import GuardedDevice
+from support import GuardedDevice, mokosh
 
 from mokosh.engine import (
     AcceleratedUnit,
@@ -172,6 +176,39 @@ def test_jit_compiles_functions_that_call_each_other(caplog):
     assert sum_of_squares(Array([1.0, 2.0])) == 5
     assert sum_of_squares.dispatcher.nopython_signatures
     assert not caplog.text
+
+
+SCRIPT = """
+import os
+from mokosh.engine import Workflow, jit
+
+GAIN = int(os.environ["GAIN"])
+
+@jit
+def plain(x):
+    return x + 1
+
+@jit
+def scaled(x):
+    return x * GAIN
+
+def build():
+    print("values", plain(1), scaled(1))
+    workflow = Workflow()
+    workflow.end.link_from(workflow.start)
+    return workflow
+
+if __name__ == "__main__":
+    build()
+"""
+
+
+def test_the_jit_cache_survives_another_module_name_and_new_globals():
+    Path("script.py").write_text(SCRIPT)
+    assert "values 2 3" in mokosh("run", "script.py", env={"GAIN": "3"}).stdout
+    assert list(Path().glob("__pycache__/*.nbi"))
+    direct = subprocess.check_output([sys.executable, "script.py"], env={**os.environ, "GAIN": "4"})
+    assert b"values 2 4" in direct
 
 
 def test_jit_says_once_why_it_cannot_compile_and_runs_the_function(caplog):

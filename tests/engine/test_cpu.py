@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ from support import compute
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, NumpyDevice, Plan
+from mokosh.engine.cpu.staffing import Staffing
 from mokosh.engine.cpu.target import usable_cores
 
 
@@ -32,6 +34,24 @@ def iterate(workers, threads=6, pause=0.0):
 def test_any_number_of_workers_runs_the_same_pieces_to_the_same_bits():
     # More workers than cores, and pauses, make them sleep at the barrier as well as spin.
     assert len({iterate(1), iterate(2), iterate(2, pause=0.01), iterate(4), iterate(9)}) == 1
+
+
+def test_fewer_threads_are_used_only_while_that_is_quicker():
+    staffing = Staffing(8)
+
+    def simulate(free_cores, seconds):
+        """The share of the time spent at each thread count, on a machine with so many free."""
+        spent = Counter()
+        while spent.total() < seconds:
+            threads, trips = staffing.threads, staffing.portion(10**6)
+            wall = trips * (1e-3 / threads if threads <= free_cores else 5e-3)
+            staffing.report(trips, wall, wall * min(threads, free_cores))
+            spent[threads] += wall
+        return {threads: wall / spent.total() for threads, wall in spent.items()}
+
+    assert simulate(8, 10) == {8: 1}
+    assert simulate(3, 30)[2] > 0.85
+    assert simulate(8, 30)[8] > 0.85
 
 
 def test_python_threads_can_share_the_team():
