@@ -18,6 +18,7 @@ import numpy as np
 import peers
 
 TARGETS = {"mlp": 1.4, "wide": 1.0, "lenet": 1.4, "vgg": 1.0}
+HOPELESS = 5  # a peer this many times slower than another is timed once: its turns take minutes
 SETTLE_SECONDS = 0.25  # long enough for the last contender's threads to stop spinning
 
 
@@ -60,12 +61,15 @@ def race(net, contenders, rounds, limit):
         return float(answer)
 
     try:
-        for name in contenders * 2:  # compiling and warming up
+        for name in contenders:  # compiling and warming up
             turn(name)
+        first = {name: turn(name) for name in contenders}
+        best = max(first[name] for name in contenders[1:])
+        hopeless = [name for name in contenders[1:] if first[name] * HOPELESS < best]
         rates, limits = {name: [] for name in contenders}, []
         for number in range(rounds):
             for name in contenders[:: 1 if number % 2 else -1]:
-                rates[name].append(turn(name))
+                rates[name].append(first[name] if name in hopeless else turn(name))
             limits.append(limit())
         return rates, statistics.median(limits)
     finally:

@@ -54,8 +54,9 @@ class Scheduler:
             self._interrupts.check()
             block = self._queue[0]
             if block.is_repeater and (block.block is None or not block.block):
-                root.heartbeat()
-                if root.replay:
+                if root.heartbeat() or not root.replay:
+                    self._python_ran()
+                else:
                     self._replay_loop(can_stop)
                 if can_stop and root.stopping:
                     return False

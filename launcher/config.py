@@ -116,7 +116,7 @@ def _like(default: Any, value: Any, key: str) -> Any:
     elif isinstance(default, int | float):
         if isinstance(value, float) and isinstance(default, int) and value.is_integer():
             value = int(value)
-        kind = "a number" if isinstance(value, str | bool | dict) else None
+        kind = "a number with no quotes" if isinstance(value, str | bool | dict) else None
     elif isinstance(default, dict):
         if isinstance(value, dict):
             return {k: _like(default.get(k), x, f"{key}.{k}") for k, x in value.items()}

@@ -5,7 +5,8 @@ from mokosh.engine import Unit, Workflow
 
 def to_dot(workflow: Workflow) -> str:
     """Control edges are solid and data edges dashed; recorded units are shaded, gated ones bold."""
-    ids = {unit: f"u{number}" for number, (_, unit) in enumerate(workflow.walk())}
+    order = {unit: number for number, (_, unit) in enumerate(workflow.walk())}
+    ids = {unit: f"u{number}" for unit, number in order.items()}
 
     def port(unit: Unit, side: str) -> str:
         return ids[getattr(unit, side) if isinstance(unit, Workflow) else unit]
@@ -24,7 +25,9 @@ def to_dot(workflow: Workflow) -> str:
 
     lines = [f"digraph {_quoted(workflow.name)} {{", "node [shape=box];", *nodes(workflow)]
     for unit in ids:
-        lines += [f"{port(unit, 'end')} -> {port(child, 'start')};" for child in unit.children]
+        for child in unit.children:
+            back = " [constraint=false]" * (order[child] < order[unit])
+            lines.append(f"{port(unit, 'end')} -> {port(child, 'start')}{back};")
         sources: dict[Unit, list[str]] = {}
         for source, name in unit.links().values():
             sources.setdefault(source, []).append(name)

@@ -96,7 +96,7 @@ DOUBLING = [f"extra.a{n + 1}={{extra/a{n}}}{{extra/a{n}}}" for n in range(40)]
         (["epoch=1"], {}, 'no setting "epoch". Did you mean "epochs"'),
         (["model.drop.rat=1"], {}, 'Did you mean "model.drop.rate"'),
         ([], {"a_yaml": "model: {widht: 1}"}, 'a.yaml: .* Did you mean "model.width"'),
-        (["lr=fast"], {}, "\"lr\" must be a number, not 'fast'"),
+        (["lr=fast"], {}, "\"lr\" must be a number with no quotes, not 'fast'"),
         (["lr=0,1"], {}, '"lr" must be a number'),
         (["lr="], {}, "lr= has no value"),
         (["lr.x=1"], {}, '"lr" must be a number'),

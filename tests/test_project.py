@@ -1,0 +1,129 @@
+"""The project as a whole: its examples, its docs, its packaging and its layering."""
+
+import ast
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ROOT, assert_close, idx_files, mokosh, write_folder
+
+from mokosh.engine import NumpyDevice
+from mokosh.loaders.catalog import SYSTEM_FOLDER
+
+PARTS = ["engine", "kernels", "loaders", "units", "launcher"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def result_of(example, *args):
+    done = mokosh("run", ROOT / "examples" / example, "--result-file", "r.json", *args)
+    assert done.returncode == 0, done.stderr
+    return json.loads(Path("r.json").read_text())
+
+
+@pytest.mark.skipif(
+    not (SYSTEM_FOLDER / "fashion-mnist").is_dir(), reason="needs Debian's dataset-fashion-mnist"
+)
+def test_fashion_mnist_reaches_88_percent():
+    result = result_of("fashion.py")
+    assert [epoch["train"]["samples"] for epoch in result["epochs"]] == [54_000] * 15
+    assert result["test"]["samples"] == 10_000 and result["test"]["accuracy"] >= 0.88
+
+
+def test_digits():
+    assert result_of("digits.py")["test"]["accuracy"] > 0.96
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-13)])
+@pytest.mark.parametrize("numba", [True, False])
+def test_kmeans_follows_lloyds_algorithm(dtype, tolerance, numba):
+    workflow = runpy.run_path(str(ROOT / "examples/kmeans.py"))["build"](1003, 5, 7, dtype=dtype)
+    points, centres = workflow.points.mem.astype(float), workflow.centres.mem.astype(float)
+    results = workflow.run(backend=NumpyDevice(numba=numba))
+    for _ in range(results["steps"]):
+        nearest = ((points[:, None] - centres) ** 2).sum(2).argmin(1)
+        centres = np.array([points[nearest == number].mean(0) for number in range(7)])
+    assert 10 < results["steps"] < 300
+    assert_close(workflow.centres.mem, centres, tolerance)
+    assert_close(results["inertia"], ((points - centres[nearest]) ** 2).sum(), tolerance)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_docs_python_runs(page):
+    Path("page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
+    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_command_line_page_runs():
+    page = ROOT / "docs/command-line.md"
+    Path("net.py").write_text(blocks(page, "python")[0])
+    Path("wide.yaml").write_text(blocks(page, "yaml")[0])
+    write_folder("digits", idx_files())
+    commands = [line.split() for block in blocks(page, "sh") for line in block.splitlines()]
+    assert len(commands) >= 3
+    for _, *args in commands:
+        assert mokosh(*args).returncode == 0, args
+
+
+def test_the_docs_links_lead_somewhere_and_ci_runs_the_readmes_test_command():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+    (command,) = [
+        x for block in blocks(PAGES[0], "sh") for x in block.splitlines() if "pytest" in x
+    ]
+    assert command in (ROOT / ".ci/run").read_text().splitlines()
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_imports_go_one_way(part):
+    nodes = [n for f in (ROOT / part).rglob("*.py") for n in ast.walk(ast.parse(f.read_bytes()))]
+    lines = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    used = {name for line in lines for name in re.findall(r"mokosh(?:\.| import )(\w+)", line)}
+    assert used <= set(PARTS[: PARTS.index(part)])
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_it_trains(source, tmp_path):
+    def pip(command, *args):
+        offline = ["-q", "--no-deps", "--no-build-isolation", "--no-index"]
+        subprocess.run([sys.executable, "-m", "pip", command, *offline, *args], check=True)
+
+    copy = tmp_path / "copy"
+    for part in PARTS:
+        shutil.copytree(ROOT / part, copy / part, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        pip("wheel", copy)
+        (requirement,) = Path().glob("mokosh-*.whl")
+    else:
+        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+        for args in (["init", "-q"], ["add", "."], ["commit", "-qm", "Copy", "--no-gpg-sign"]):
+            subprocess.run([*git, *args], check=True)
+        requirement = f"git+{copy.as_uri()}"
+    pip("install", "--target", "site", requirement)
+
+    for part in PARTS:
+        installed = {f.relative_to("site/mokosh") for f in Path("site/mokosh", part).rglob("*.py")}
+        assert installed == {f.relative_to(ROOT) for f in (ROOT / part).rglob("*.py")}
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    where = [sys.executable, "-c", "import mokosh.units; print(mokosh.units.__file__)"]
+    assert subprocess.check_output(where, env=env, text=True).startswith(str(tmp_path / "site"))
+    write_folder("data", idx_files())
+    job = ["run", ROOT / "examples/fashion.py", "data=data", "lr=0.1", "epochs=4"]
+    output = subprocess.check_output(
+        [shutil.which("mokosh", path="site/bin"), *job], env=env, text=True
+    )
+    assert re.search(r"^test .* accuracy 100\.00%", output, re.M)
