@@ -44,7 +44,7 @@ def test_fewer_threads_are_used_only_while_that_is_quicker():
         spent = Counter()
         while spent.total() < seconds:
             threads, trips = staffing.threads, staffing.portion(10**6)
-            wall = trips * (1e-3 / threads if threads <= free_cores else 5e-3)
+            wall = trips * (1e-3 / threads if threads <= free_cores else 1e-3 * threads)
             staffing.report(trips, wall, wall * min(threads, free_cores))
             spent[threads] += wall
         return {threads: wall / spent.total() for threads, wall in spent.items()}
