@@ -208,7 +208,10 @@ class Unit(Sleeper):
 
     def _require_unplanned(self, what: str) -> None:
         if self._planned:
-            raise WorkflowError(f"the {what} of {self.name} cannot change after initialize().")
+            raise WorkflowError(
+                f"the {what} of {self.name} cannot change: its workflow is already prepared. "
+                "Change them earlier; or, for another workflow, make new units."
+            )
 
     def __getattr__(self, name: str) -> Any:
         link = vars(self).get("_links", {}).get(name)

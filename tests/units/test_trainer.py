@@ -217,6 +217,13 @@ def test_a_layer_of_ones_own_trains_and_loads_only_when_offered():
     ).all()
 
 
+def test_a_loader_serves_one_trainer():
+    trainer = network(epochs=1)
+    trainer.prepare()
+    with pytest.raises(InputError, match="for another workflow, make new units"):
+        u.Trainer(trainer.loader, [u.Dense(3)])
+
+
 def test_trainers_nest_and_publish_their_epochs():
     outer, events = Workflow(), []
     outer.chain(outer.start, network(1), network(2), outer.end)
