@@ -8,6 +8,7 @@ from .array import ALIGNMENT, Array, Storage
 from .device import Device, Launch
 from .fusion import optimize
 from .graph import Graph, storages
+from .integers import round_up
 
 
 class Plan:
@@ -90,7 +91,7 @@ def _place(launches: Sequence[Launch], alive: set[Storage], device: Device) -> i
     places: dict[Storage, tuple[int, int]] = {}
     for storage in sorted(spans, key=lambda s: -s.nbytes):
         first, last = spans[storage]
-        size = -(-storage.nbytes // ALIGNMENT) * ALIGNMENT
+        size = round_up(storage.nbytes, ALIGNMENT)
         offset = 0
         for start, stop in sorted(
             place for s, place in places.items() if spans[s][0] <= last and first <= spans[s][1]

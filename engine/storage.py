@@ -18,6 +18,11 @@ State = dict[str, Any]
 """Named ndarrays and JSON values."""
 
 
+def under(state: Mapping[str, Any], prefix: str) -> State:
+    """The entries whose names begin with `prefix`, with that taken off."""
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+
+
 def cache_folder() -> Path:
     """Where compiled kernels and downloads are kept. Anything in it may be deleted."""
     return Path(os.environ.get("MOKOSH_CACHE") or platformdirs.user_cache_dir("mokosh", False))

@@ -22,7 +22,7 @@ from .interrupts import Interrupts
 from .plan import Plan
 from .runs import RunFolder
 from .scheduler import Scheduler
-from .storage import State
+from .storage import State, under
 from .unit import Junction, Repeater, Unit
 
 HEARTBEAT_SECONDS = 0.1
@@ -214,8 +214,7 @@ class Workflow(Unit):
             raise WorkflowError(f"call prepare() on {self.name} before load_state().")
         super().load_state(state)
         for unit in self.units:
-            prefix = f"{unit.name}/"
-            unit.load_state({k[len(prefix) :]: v for k, v in state.items() if k.startswith(prefix)})
+            unit.load_state(under(state, f"{unit.name}/"))
 
     @property
     def root(self) -> Workflow:

@@ -4,7 +4,7 @@ import math
 
 from mokosh.engine import Array, differentiable
 
-from .calculus import evaluate, reduce, with_slope
+from .calculus import evaluate, reduce
 from .expr import Expr, apply, load, select
 from .shapes import stop_gradient
 
@@ -30,7 +30,7 @@ def logistic(x: Expr) -> Expr:
 
 def sigmoid(x: Array) -> Array:
     y = evaluate(logistic(load(x)))
-    return with_slope(y, x, (1 - load(y)) * y)
+    return differentiable(y, (x, lambda g: evaluate(load(g) * ((1 - load(y)) * y))))
 
 
 def gelu(x: Array) -> Array:

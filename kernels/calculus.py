@@ -24,10 +24,10 @@ from .shapes import live, view
 Axes = int | Sequence[int] | None
 
 
-def evaluate(value: Term, like: Array | None = None) -> Array:
-    """Emit the op that computes an expression, broadcast to the shape of `like` if given."""
+def evaluate(value: Term) -> Array:
+    """Emit the op that computes an expression."""
     root = term(value)
-    return _evaluate(root, *extent([root] if like is None else [root, load(like)]))
+    return _evaluate(root, *extent([root]))
 
 
 def _evaluate(root: Expr, shape: Shape, rows: Array | None) -> Array:
@@ -38,11 +38,6 @@ def _evaluate(root: Expr, shape: Shape, rows: Array | None) -> Array:
         return _sum_to(derivative(root, x, load(gradient), load(output)), shape, rows, x)
 
     return differentiable(output, *((x, functools.partial(backward, x)) for x in sources(root)))
-
-
-def with_slope(output: Array, x: Array, slope: Expr | float) -> Array:
-    """Give an elementwise function of `x` a simpler derivative than its expression's."""
-    return differentiable(output, (x, lambda gradient: evaluate(load(gradient) * slope)))
 
 
 def update(*pairs: tuple[Array, Term]) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from mokosh import kernels as ops
 from mokosh.engine import Array, Flag, InputError, OpUnit
 from mokosh.engine.array import Host
+from mokosh.engine.integers import ceil_div
 from mokosh.engine.random import generator, random_key
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Feed(OpUnit):
             raise InputError(f"the data set has no {self.split} samples.")
         self.batch_size = min(self.batch_size, len(self._members))
         self.samples = len(self._members) - self.drop_last * (len(self._members) % self.batch_size)
-        self.steps_per_epoch = -(-self.samples // self.batch_size)
+        self.steps_per_epoch = ceil_div(self.samples, self.batch_size)
         self.order = Array.zeros(len(self._members), np.int32)
         self.count, self.cursor = Array(0, np.int32), Array(0, np.int32)
         self.epoch_key = Array(0, np.uint32)
@@ -92,7 +93,7 @@ class Feed(OpUnit):
         self.order.map_invalidate()[: len(order)] = order
         self.count.mem, self.cursor.mem = len(order), 0
         self.epoch_key.mem = random_key(self.seed, "samples", self.epoch)
-        self.ends_at, self.wake_at = self.step + -(-len(order) // self.batch_size), self.step
+        self.ends_at, self.wake_at = self.step + ceil_div(len(order), self.batch_size), self.step
 
     def wake(self) -> None:
         if self.step >= self.ends_at:

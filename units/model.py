@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from mokosh.engine import Array, Device, Graph, InputError, Plan, open_device
 from mokosh.engine.array import Host
 from mokosh.engine.runs import MODEL
-from mokosh.engine.storage import State, load_state, save_state
+from mokosh.engine.storage import load_state, save_state, under
 from mokosh.loaders import Normalizer
 from mokosh.loaders.columns import numeric
 
@@ -51,8 +51,8 @@ class Model:
         self.classes: list[Any] | None = state["classes"]
         self.input_shape = tuple(state["input_shape"])
         self._dtype = np.dtype(state["dtype"])
-        self._normalizer = Normalizer.from_state(self._under("normalizer/"))
-        self._target_normalizer = Normalizer.from_state(self._under("target_normalizer/"))
+        self._normalizer = Normalizer.from_state(under(state, "normalizer/"))
+        self._target_normalizer = Normalizer.from_state(under(state, "target_normalizer/"))
         known = {name: getattr(built_in, name) for name in built_in.__all__}
         known |= {f"custom:{cls.__name__}": cls for cls in custom_layers}
         self._layers: dict[str, Layer] = {}
@@ -155,9 +155,6 @@ class Model:
                 )
             samples = samples[None]
         return numeric("the input", samples, self._dtype)
-
-    def _under(self, prefix: str) -> State:
-        return {k.removeprefix(prefix): v for k, v in self._state.items() if k.startswith(prefix)}
 
     def _build(self) -> None:
         """Walk one sample through the layers, so that each can be given its weights."""

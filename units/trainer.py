@@ -13,7 +13,7 @@ from mokosh.engine import Flag, InputError, MokoshError, Unit, Workflow
 from mokosh.engine.array import Host
 from mokosh.engine.errors import whole_number
 from mokosh.engine.runs import MODEL
-from mokosh.engine.storage import State, require_finite
+from mokosh.engine.storage import State, require_finite, under
 from mokosh.loaders import FullBatchLoader, Normalizer
 
 from .evaluation import Evaluation
@@ -171,7 +171,7 @@ class Trainer(Workflow):
 
     def load_state(self, state: Mapping[str, Any]) -> None:
         super().load_state(state)
-        self._best = {k[5:]: np.array(v) for k, v in state.items() if k.startswith("best:")}
+        self._best = {key: np.array(values) for key, values in under(state, "best:").items()}
 
     def _end_training(self) -> None:
         seconds = self.seconds + time.perf_counter() - self._resumed

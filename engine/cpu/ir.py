@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..array import ALIGNMENT, Array, Storage
+from ..integers import round_up
 from .target import Target
 
 BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int64)
@@ -295,7 +296,7 @@ class Kernel:
     def scratch(self, count: int, dtype: np.dtype[Any]) -> Pointer:
         """Memory for the running thread alone. It holds anything at the start of a piece."""
         text = f"getelementptr i8, ptr %scratch, i64 {self.scratch_bytes}"
-        self.scratch_bytes += -(-count * dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        self.scratch_bytes += round_up(count * dtype.itemsize, ALIGNMENT)
         return Pointer(self, self.assign(text, at_entry=True), dtype)
 
     def _label(self) -> str:

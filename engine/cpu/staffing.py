@@ -1,5 +1,7 @@
 """Decides how many threads run a tape, on a machine that other programs use too."""
 
+from ..integers import ceil_div
+
 WINDOW_SECONDS = 0.03  # several of the scheduler's time slices
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.06, 2.0  # between trials; doubled when one fails
 BUSY_SHARE = 0.8  # below this share of their cores, the threads are being kept waiting
@@ -26,7 +28,7 @@ class Staffing:
         if self._most == 1:
             return trips
         if self.threads in self._paces:
-            return max(1, min(trips, int(WINDOW_SECONDS / self._paces[self.threads]) + 1))
+            return min(trips, int(WINDOW_SECONDS / self._paces[self.threads]) + 1)
         return min(trips, self._trips + 1)
 
     def report(self, trips: int, wall: float, processor: float) -> None:
@@ -55,6 +57,6 @@ class Staffing:
         elif self._wait <= 0:
             # One bad window proves nothing: a thread may just have woken on the wrong core.
             fewer = self._crowded_windows > 1 and self.threads > 1
-            other = -(-self.threads // 2) if fewer else min(2 * self.threads, self._most)
+            other = ceil_div(self.threads, 2) if fewer else min(2 * self.threads, self._most)
             if other != self.threads:
                 self._on_trial_against, self.threads = self.threads, other

@@ -2,6 +2,7 @@
 
 from mokosh.engine import Array
 from mokosh.engine.cpu.ir import Index, Kernel, Pointer
+from mokosh.engine.integers import round_up
 
 from ..window import Window
 from .pointwise import Grid, vectors
@@ -17,7 +18,7 @@ class Canvas:
         _, self._height, self._width, self._channels = window.images
         self._lanes = kernel.target.lanes(like.dtype)
         self.pitch = window.padded[1] * self._channels
-        self._size = -(-window.padded[0] * self.pitch // self._lanes) * self._lanes
+        self._size = round_up(window.padded[0] * self.pitch, self._lanes)
         self._corner = window.padding[0] * self.pitch + window.padding[1] * self._channels
         self._memory: Pointer | None = None
 

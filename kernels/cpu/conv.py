@@ -11,6 +11,7 @@ from mokosh.engine import Array
 from mokosh.engine.cpu.ir import Index, Kernel
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
+from mokosh.engine.integers import ceil_div, round_up
 
 from ..window import Window
 from .canvas import Canvas
@@ -33,12 +34,11 @@ def _panels(k: Kernel, like: Array, rows: int, columns: int) -> Iterator[tuple[I
     """Each panel's first column, its width, and the tile height that suits it."""
     lanes = k.target.lanes(like.dtype)
     for column, width in k.tiles(columns, best_panel(k.target, rows, columns, lanes)[1]):
-        yield column, width, best_rows(k.target, rows, -(-width // lanes))[1]
+        yield column, width, best_rows(k.target, rows, ceil_div(width, lanes))[1]
 
 
 def _whole_vectors(target: Target, like: Array, count: int) -> int:
-    lanes = target.lanes(like.dtype)
-    return -(-count // lanes) * lanes
+    return round_up(count, target.lanes(like.dtype))
 
 
 def _packed(
@@ -133,8 +133,8 @@ def by_weights(
     short = size * span <= SHORT_FILTER
     # Every tile passes over the same band of output rows, which is to stay in the first cache.
     row_bytes = (length * filters + down) * x.dtype.itemsize
-    band = max(1, target.l1_bytes * 3 // 4 // row_bytes, -(-64 // length))
-    band = -(-height // -(-height // band))
+    band = max(1, target.l1_bytes * 3 // 4 // row_bytes, ceil_div(64, length))
+    band = ceil_div(height, ceil_div(height, band))
 
     def weight_tiles(rows: int) -> Iterator[tuple[Index, Index, list[int]]]:
         """A tile's first row of weights, and where its inputs lie from the window's corner."""

@@ -4,6 +4,7 @@ from mokosh.engine import Array
 from mokosh.engine.cpu.ir import Index, Kernel, Pointer
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
+from mokosh.engine.integers import ceil_div
 
 from ..expr import load
 from .nest import Reduction, nest_kernels, sum_partials
@@ -13,10 +14,6 @@ from .tile import Tile, best_panel, best_rows, pack
 DEEPEST = 1024  # a tile's rows of A, this long, still fit the first-level cache
 MOST_PIECES_A_THREAD = 16
 STRIP_TILES = 8  # how many tiles' worth of a transposed A are packed at once
-
-
-def _ceil(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def matmul_kernels(
@@ -50,7 +47,7 @@ class _Product:
         self.lanes = target.lanes(a.dtype)
         cycles, self.width = best_panel(target, self.m, self.n, self.lanes)
         self.height = best_rows(target, self.m, self.width // self.lanes)[1]
-        self.tiles, self.panels = _ceil(self.m, self.height), _ceil(self.n, self.width)
+        self.tiles, self.panels = ceil_div(self.m, self.height), ceil_div(self.n, self.width)
         self.work = cycles * self.depth + self.m * self.n / 4
         self._cut()
         self._block()
@@ -60,9 +57,9 @@ class _Product:
         most = self.target.pieces(self.work, self.tiles * self.panels * self.depth)
 
         def cycles(cut: tuple[int, int, int]) -> float:
-            m = min(self.m, _ceil(self.tiles, cut[0]) * self.height)
-            n = min(self.n, _ceil(self.panels, cut[1]) * self.width)
-            depth = _ceil(self.depth, cut[2])
+            m = min(self.m, ceil_div(self.tiles, cut[0]) * self.height)
+            n = min(self.n, ceil_div(self.panels, cut[1]) * self.width)
+            depth = ceil_div(self.depth, cut[2])
             fetched = m * depth + 2 * depth * n + (6 * m * n if cut[2] > 1 else 0)
             return self.work * (m * n * depth) / (self.m * self.n * self.depth) + fetched / 4
 
@@ -71,17 +68,17 @@ class _Product:
                 (m, n, depth)
                 for m in range(1, min(most, self.tiles) + 1)
                 for n in range(1, min(most // m, self.panels) + 1)
-                for depth in {1, min(most // (m * n), _ceil(self.depth, 16))}
+                for depth in {1, min(most // (m * n), ceil_div(self.depth, 16))}
             ),
             key=lambda cut: (cycles(cut), cut),
         )
 
     def _block(self) -> None:
         size, target = self.a.dtype.itemsize, self.target
-        rows, panels = _ceil(self.m, self.m_cuts), _ceil(self.panels, self.n_cuts)
-        share = _ceil(self.depth, self.depth_cuts)
-        self.chunk = _ceil(share, _ceil(share, DEEPEST))
-        self.chunks = _ceil(self.depth, self.chunk)
+        rows, panels = ceil_div(self.m, self.m_cuts), ceil_div(self.panels, self.n_cuts)
+        share = ceil_div(self.depth, self.depth_cuts)
+        self.chunk = ceil_div(share, ceil_div(share, DEEPEST))
+        self.chunks = ceil_div(self.depth, self.chunk)
         self.depth_cuts = min(self.depth_cuts, self.chunks)
         panel_bytes = self.chunk * self.width * size
         # Few rows use a panel too little to repay a copy.
@@ -92,9 +89,9 @@ class _Product:
             self.group = 1  # A stays in the second-level cache, and one panel in the first
         else:
             self.group = max(1, target.l2_bytes // 2 // panel_bytes)
-            self.group = _ceil(panels, _ceil(panels, self.group))
+            self.group = ceil_div(panels, ceil_div(panels, self.group))
         # Each group costs a pass over A in any case, so long work may as well be cut finer.
-        groups = _ceil(panels, self.group)
+        groups = ceil_div(panels, self.group)
         if target.threads > 1 and self.work > 2e6 * target.threads:
             self.n_cuts = min(self.panels, self.n_cuts * min(groups, MOST_PIECES_A_THREAD))
         # A transposed A takes a cache line for each step, and long strides share cache sets.

@@ -16,6 +16,7 @@ from mokosh.engine.array import Shape
 from mokosh.engine.cpu.ir import Index, Kernel, Value, Variable
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
+from mokosh.engine.integers import ceil_div, round_up
 
 from ..expr import Expr, core, load, loads, nodes
 from . import pointwise
@@ -140,7 +141,7 @@ class _Nest:
         self.work = cost * math.prod(domain) / min(self.lanes, self.last.length)
 
         self.rows = math.prod(axis.length for axis in self.kept)
-        self.strips = 1 if self.last.reduced else -(-self.last.length // self.width)
+        self.strips = 1 if self.last.reduced else ceil_div(self.last.length, self.width)
         self.runs = self._count_runs()
 
     def _count_runs(self) -> int:
@@ -148,14 +149,14 @@ class _Nest:
             return 1
         terms = math.prod(axis.length for axis in self.reduced)
         terms //= self.width if self.last.reduced else 1
-        runs = -(-terms // LONGEST_RUN)
+        runs = ceil_div(terms, LONGEST_RUN)
         wanted = self.target.pieces(self.work, terms // 16)
         if runs > 1 or self.rows * self.strips < wanted:
-            runs = -(-runs // wanted) * wanted
+            runs = round_up(runs, wanted)
         return max(1, min(runs, self._steps(self.reduced[0])))
 
     def _steps(self, axis: _Axis) -> int:
-        return -(-axis.length // self.width) if axis is self.last else axis.length
+        return ceil_div(axis.length, self.width) if axis is self.last else axis.length
 
     def kernels(self) -> list[Kernel]:
         if self.runs == 1:

@@ -6,6 +6,7 @@ from mokosh.engine import Array
 from mokosh.engine.array import ALIGNMENT
 from mokosh.engine.cpu.ir import INDEX, Index, Kernel, Pointer
 from mokosh.engine.cpu.target import Target
+from mokosh.engine.integers import ceil_div
 
 from ..expr import nodes
 from .pointwise import Formula, Grid, cycles, vectors
@@ -26,7 +27,7 @@ def take_kernel(target: Target, source: Array, indices: Array, formula: Formula)
         index = k.pointer(indices).load(at).cast(INDEX)
         return k.pointer(source) + k.least(index.intrinsic("smax", 0), source.shape[0] - 1) * width
 
-    ahead = min(16, -(-AHEAD_BYTES // row_bytes))
+    ahead = min(16, ceil_div(AHEAD_BYTES, row_bytes))
     first, stop = k.share(count)
     for at in k.loop(first, stop):
         current, coming = row(at), row(k.least(at + ahead, stop - 1))

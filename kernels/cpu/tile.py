@@ -7,6 +7,7 @@ import numpy as np
 
 from mokosh.engine.cpu.ir import Index, Kernel, Pointer, Value, Variable
 from mokosh.engine.cpu.target import Target
+from mokosh.engine.integers import ceil_div
 
 from .pointwise import vectors
 
@@ -39,7 +40,7 @@ def best_rows(target: Target, rows: int, count: int) -> tuple[float, int]:
 def best_panel(target: Target, rows: int, columns: int, lanes: int) -> tuple[float, int]:
     """The cycles a step, and the panel width, that cover `rows` by `columns` best, when each
     panel may have its own tile height."""
-    total = -(-columns // lanes)
+    total = ceil_div(columns, lanes)
     cost, count = min(
         (sum(best_rows(target, rows, part)[0] for part in _cover(total, count)), count)
         for count in range(1, min(total, 4 if rows > 2 else 6) + 1)
