@@ -26,6 +26,7 @@ class Interrupts:
         finally:
             if ours:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.check()
 
     def _on_signal(self, number: int, frame: object) -> None:
         at_once, self._pending = self._in_python or self._pending, True

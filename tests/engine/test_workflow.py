@@ -280,6 +280,24 @@ def test_stop_and_state_carry_a_run_to_another_device():
     assert first.total.mem == second.total.mem == 100
 
 
+def test_ctrl_c_in_the_last_step_is_not_lost():
+    class Last(Unit):
+        interruptible = False
+
+        def run(self):
+            signal.raise_signal(signal.SIGINT)
+
+    workflow = Workflow()
+    workflow.chain(workflow.start, workflow.end, Last())
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            workflow.run()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert workflow.finished
+
+
 def test_ctrl_c_in_a_replay_leaves_the_books_straight():
     class Interrupting(CountingDevice):
         def record(self, launches):
