@@ -8,6 +8,8 @@ from .cpu.device import NumpyDevice
 from .device import Device
 from .errors import DeviceError, InputError, MokoshError, OutOfDeviceMemory, WorkflowError
 from .gates import Condition, Flag
+from .gpu.cuda import CUDADevice
+from .gpu.opencl import OpenCLDevice
 from .graph import Graph
 from .jit import jit
 from .plan import Plan
@@ -18,6 +20,7 @@ from .workflow import Event, Workflow
 __all__ = [
     "AcceleratedUnit",
     "Array",
+    "CUDADevice",
     "Condition",
     "Countdown",
     "Device",
@@ -29,6 +32,7 @@ __all__ = [
     "MokoshError",
     "NumpyDevice",
     "OpUnit",
+    "OpenCLDevice",
     "OutOfDeviceMemory",
     "Plan",
     "Repeater",

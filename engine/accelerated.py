@@ -1,13 +1,19 @@
 """Units that have a run path for each kind of device."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Number
 from typing import Any, ClassVar
 
-from .array import Array
-from .device import UserKernel
-from .errors import WorkflowError
-from .graph import Graph, emit, owned_by, recording
+import numpy as np
+
+from .array import OPERATORS, Array
+from .device import Extent, UserKernel
+from .errors import OutOfDeviceMemory, WorkflowError
+from .graph import Graph, Op, emit, owned_by, recording, storages
 from .plan import Plan
 from .unit import Unit
 
@@ -16,7 +22,8 @@ class AcceleratedUnit(Unit):
     """A unit with `numpy_run`, and perhaps `ocl_run` and `cuda_run`, each with its `*_init`.
 
     Lacking a path for the device, or with `force_numpy`, it runs `numpy_run` on the host, and
-    its arrays are copied there and back as needed.
+    its arrays are copied there and back as needed. The paths must do the same work: if the device
+    runs out of memory, `numpy_init` is called, and `numpy_run` does the latest steps again.
 
     Attributes:
         reads: The names of the Arrays that a run only reads.
@@ -29,6 +36,7 @@ class AcceleratedUnit(Unit):
     writes: ClassVar[tuple[str, ...]] = ()
     force_numpy = False
     _path = ""
+    _recorded: Sequence[Op] = ()
 
     def __init__(self, *, name: str | None = None, force_numpy: bool = False) -> None:
         super().__init__(name=name)
@@ -48,19 +56,40 @@ class AcceleratedUnit(Unit):
         """
         self.wake_at = math.inf
 
-    def build_kernel(self, source: Any, defines: Mapping[str, Any] | None = None) -> UserKernel:
+    def build_kernel(
+        self, source: Any, defines: Mapping[str, Any] | None = None, *, name: str | None = None
+    ) -> UserKernel:
         """Compile a kernel of the unit's own for the device, or take it from the cache.
 
-        On the NumpyDevice, `source` is a function of ndarrays and numbers, for numba to compile,
-        and `defines` are constants that it sees as globals.
+        Args:
+            source: In `numpy_init`, a function of ndarrays and numbers, for numba to compile.
+                In `ocl_init` and `cuda_init`, OpenCL C or CUDA C++.
+            defines: Constants: globals of the function, or macros of the source.
+            name: Which kernel, if the source has several.
         """
-        return self.device.build_kernel(source, defines or {})
+        kernel = self.device.build_kernel(source, defines or {})
+        return kernel if name is None else kernel.named(name)
 
-    def launch(self, kernel: UserKernel, *args: Array | float) -> None:
-        """Run a kernel from `build_kernel`; in a recordable unit, put it on the tape."""
+    def launch(
+        self,
+        kernel: UserKernel,
+        *args: Array | float,
+        threads: Extent | None = None,
+        group: Extent | None = None,
+    ) -> None:
+        """Run a kernel from `build_kernel`; in a recordable unit, put it on the tape.
+
+        On a GPU, an int arrives as `int` and a float as `float`; a numpy scalar keeps its type.
+
+        Args:
+            threads: How many GPU threads, along up to three axes: by default, one for each
+                element of the first array written. It is rounded up to whole groups, so the
+                kernel must check its index.
+            group: The size of a work-group (a block); by default, what suits the device.
+        """
         changed = self._changed()
         writes = [x for x in args if isinstance(x, Array) and any(x is y for y in changed)]
-        op = kernel.bind(args, writes)
+        op = kernel.over(threads, group).bind(args, writes)
         if recording():
             emit(op)
         else:
@@ -70,39 +99,121 @@ class AcceleratedUnit(Unit):
 
     def prepare(self) -> Graph | None:
         """Choose the run path and call its init. A recordable unit returns what it records."""
-        path = self.device.path
-        if self.force_numpy or not hasattr(self, f"{path}_run"):
-            path = "numpy"
-        if path == "numpy" and type(self).numpy_run is AcceleratedUnit.numpy_run:
-            self.numpy_run()
-        self._path = path
-        getattr(self, f"{path}_init", lambda: None)()
+        self.root.ladder.guard(self._choose_path)
+        if self._path != "numpy":
+            self.root.ladder.units.append(self)
         for name in (*self.reads, *self.writes):
             if not isinstance(getattr(self, name, None), Array):
                 raise WorkflowError(f'{self.name} reads or writes "{name}", which is no Array.')
         if not self.recordable:
             return None
         with Graph() as graph, owned_by(self):
-            getattr(self, f"{path}_run")()
+            getattr(self, f"{self._path}_run")()
         if not graph.ops and not isinstance(self, OpUnit):
             raise WorkflowError(
-                f"{self.name} says that it is recordable, but its {path}_run launches no kernel "
-                "and emits no op. Use self.launch(), or leave recordable off."
+                f"{self.name} says that it is recordable, but its {self._path}_run launches no "
+                "kernel and emits no op. Use self.launch(), or leave recordable off."
             )
+        self._recorded = graph.ops
         return graph
 
     def run(self) -> None:
-        if self._path == "numpy" and not self.device.shares_host_memory:
+        if self._path == "numpy":
+            self._run_path()
+        else:
+            self.root.ladder.run(_PastRun(self), 1, first=self._run_path)
+
+    def move_to_numpy(self, plans: Sequence[Plan]) -> None:
+        """Take the numpy path from now on, in `plans` too, with the same Arrays as before."""
+        self._path = "numpy"
+        with self._keeping_arrays():
+            self.numpy_init()
+        if all(op.portable for op in self._recorded):
+            return
+        with Graph() as graph, owned_by(self), self._keeping_arrays():
+            self.numpy_run()
+        for plan in plans:
+            if self._recorded[0] in plan.ops:
+                start = plan.ops.index(self._recorded[0])
+                plan.ops[start : start + len(self._recorded)] = graph.ops
+
+    @contextmanager
+    def _keeping_arrays(self) -> Iterator[None]:
+        """Others hold this unit's Arrays, so any that are replaced inside are put back."""
+        before = {name: value for name, value in vars(self).items() if isinstance(value, Array)}
+        planned, self._planned = self._planned, False
+        yield
+        self._planned = planned
+        for name, old in before.items():
+            new, vars(self)[name] = vars(self).get(name), old
+            if isinstance(new, Array) and new.storage is not old.storage and recording():
+                OPERATORS["assign"](old, new)
+
+    def _choose_path(self) -> None:
+        path = self.device.path
+        if self.force_numpy or not self._has_path(path):
+            path = "numpy"
+        needed = path in ("numpy", "ocl", "cuda")  # it is what the memory ladder falls back on
+        if needed and type(self).numpy_run is AcceleratedUnit.numpy_run:
+            self.numpy_run()
+        self._path = path
+        with self.device.in_user_code():
+            getattr(self, f"{path}_init", lambda: None)()
+
+    def _has_path(self, path: str) -> bool:
+        return hasattr(self, f"{path}_run")
+
+    def _run_path(self) -> None:
+        device, changed = self.device, self._changed()
+        if self._path != "numpy":
+            self._run_on_device(changed)
+            return
+        if not device.shares_host_memory:
             for name in self.reads:
                 getattr(self, name).map_read()
-            for array in self._changed():
+            for array in changed:
                 array.map_write()
-        getattr(self, f"{self._path}_run")()
+        self.numpy_run()
+
+    def _run_on_device(self, changed: Sequence[Array]) -> None:
+        for array in self._used():
+            array.storage.to_device(self.device)
+        for array in changed:
+            array.storage.written_on_device()
+        try:
+            with self.device.in_user_code():
+                getattr(self, f"{self._path}_run")()
+        except OutOfDeviceMemory:
+            for array in changed:
+                array.storage.take_edit()  # the run will be done again, and its edits with it
+            raise
+        for array in changed:
+            if not array.storage.needs_upload():
+                array.storage.written_on_device()
 
     def _changed(self) -> list[Array]:
         if self.reads or self.writes:
             return [getattr(self, name) for name in self.writes]
         return list(self.arrays().values())
+
+    def _used(self) -> list[Array]:
+        return [*(getattr(self, name) for name in self.reads), *self._changed()]
+
+
+class _PastRun:
+    """A run of a unit's device path, to be done again on a copy that has the numbers it had."""
+
+    def __init__(self, unit: AcceleratedUnit) -> None:
+        self._unit = unit
+        self.operands, self.outputs = storages(unit._used()), storages(unit._changed())
+        values = {name: getattr(unit, name, None) for name in ("step", *vars(unit), *unit.links())}
+        self._then = {k: x for k, x in values.items() if isinstance(x, Number | np.bool_ | Array)}
+
+    def execute(self, times: int) -> None:
+        twin = object.__new__(type(self._unit))
+        links = {k: link for k, link in self._unit.links().items() if k not in self._then}
+        vars(twin).update(vars(self._unit) | self._then, _links=links)
+        twin._run_path()
 
 
 class OpUnit(AcceleratedUnit):
@@ -118,3 +229,10 @@ class OpUnit(AcceleratedUnit):
         self.emit()
 
     ocl_run = cuda_run = numpy_run
+
+    def _has_path(self, path: str) -> bool:
+        """Ops run on any device, so the numpy path serves unless a subclass has written another."""
+        run = getattr(type(self), f"{path}_run", OpUnit.numpy_run)
+        return run is not OpUnit.numpy_run or (
+            hasattr(self, f"{path}_init") and super()._has_path(path)
+        )

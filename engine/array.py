@@ -14,11 +14,13 @@ from .errors import InputError, WorkflowError
 if TYPE_CHECKING:
     from .autodiff import Derivation
     from .device import Device
+    from .ladder import Ladder
 
 Shape = tuple[int, ...]
 Host = NDArray[Any]
 
 ALIGNMENT = 64  # a cache line, and the widest vector
+SMALL_BYTES = 16 * 2**20  # a spare copy of this much costs next to nothing
 DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))  # noqa: SIM905
 
 # Filled by mokosh.kernels, which the engine does not import.
@@ -46,6 +48,15 @@ class Storage:
         self.kept = False
         self.discarded = False  # a plan did so
         self.version = 0  # counts the ops emitted that overwrite it
+        self.pinned = False  # a data set: it is only read, and may stay on the host or be cut up
+        self.parts: dict[int, list[Array]] = {}  # of pinned data, by the rows in each
+        self.ladder: Ladder | None = None  # it can restore the bytes if the device loses them
+        self.edited = False  # by Python, since the ladder's journal last asked
+        self._lent: Host | None = None  # the bytes as they were when `mem` gave them out
+
+    @property
+    def has_two_sides(self) -> bool:
+        return self.device is not None and not self.device.shares_host_memory
 
     def host_bytes(self) -> Host:
         if self.host is None:
@@ -53,22 +64,68 @@ class Storage:
         return self.host
 
     def to_host(self) -> None:
+        if self.host_stale:
+            self.download() if self.ladder is None else self.ladder.look(self)
+
+    def download(self) -> None:
         if self.host_stale and self.device is not None:
             self.device.download(self.buffer, self.host_bytes())
             self.host_stale = False
 
-    def to_device(self, device: Device) -> None:
+    def copy(self) -> Host:
+        self.download()
+        return self.host_bytes().copy()
+
+    def overwrite(self, values: Host) -> None:
+        self.host_bytes()[:] = values
+        self.host_stale, self.device_stale, self.edited, self._lent = False, True, False, None
+
+    def place(self, device: Device) -> None:
+        """Give it a buffer on `device`, with nothing in it yet."""
         if self.device is not device:
             self.to_host()
             shared = device.shares_host_memory
             self.buffer = self.host_bytes() if shared else device.allocate(self.nbytes)
             self.device, self.device_stale = device, True
-        if self.device_stale and not device.shares_host_memory:
+
+    def leave_device(self) -> None:
+        """Forget the device side, without reading it."""
+        self.device, self.buffer, self.host_stale = None, None, False
+
+    def to_device(self, device: Device) -> None:
+        self.place(device)
+        if self.needs_upload() and not device.shares_host_memory:
             device.upload(self.host_bytes(), self.buffer)
         self.device_stale = False
 
     def written_on_device(self) -> None:
-        self.host_stale = self.device is not None and not self.device.shares_host_memory
+        self.host_stale, self.edited = self.has_two_sides, False
+
+    def before_edit(self) -> None:
+        if self.ladder is not None:
+            self.ladder.journal.before_edit(self)
+        self.device_stale, self.edited, self._lent = True, True, None
+
+    def lend(self) -> bool:
+        """Watch the host's bytes for a change that nobody announces, if they are few enough."""
+        watched = self.has_two_sides or self.ladder is not None
+        if watched and self._lent is None and not (self.edited and self.device_stale):
+            if self.nbytes > SMALL_BYTES:
+                return False
+            self._lent = self.host_bytes().copy()
+        return True
+
+    def needs_upload(self) -> bool:
+        if self._lent is not None:
+            if not np.array_equal(self._lent, self.host_bytes()):
+                self.before_edit()
+            self._lent = None
+        return self.device_stale
+
+    def take_edit(self) -> bool:
+        self.needs_upload()
+        edited, self.edited = self.edited, False
+        return edited
 
 
 def _operator(name: str, *, swap: bool = False) -> Callable[..., Array]:
@@ -149,15 +206,21 @@ class Array:
 
     @property
     def mem(self) -> Host:
-        """The current values on the host. Assign to it, or call `map_write`, to change them."""
-        return self.map_read()
+        """The current values on the host. Assign to it, or call `map_write`, to change them.
+
+        A change to its elements reaches a GPU too; but there an array over 16 MiB is read-only.
+        """
+        values = self.map_read()
+        if not self.storage.lend():
+            values.flags.writeable = False
+        return values
 
     @mem.setter
     def mem(self, values: ArrayLike) -> None:
         self.map_write()[...] = values
 
     def map_read(self) -> Host:
-        """Bring the host side up to date, and return it."""
+        """Bring the host side up to date, and return it, for reading only."""
         if self.storage.discarded:
             raise WorkflowError(
                 f"{self!r} was fused away, or its memory is reused, because nobody reads it. "
@@ -170,7 +233,7 @@ class Array:
     def map_write(self) -> Host:
         """As `map_read`, and note that the device side is about to be out of date."""
         host = self.map_read()
-        self.storage.device_stale = True
+        self.storage.before_edit()
         return host
 
     def map_invalidate(self) -> Host:
@@ -180,8 +243,13 @@ class Array:
 
     def unmap(self) -> None:
         """Bring the device side up to date, if there is one."""
-        if self.storage.device is not None:
-            self.storage.to_device(self.storage.device)
+        storage = self.storage
+
+        def send() -> None:
+            if storage.device is not None:
+                storage.to_device(storage.device)
+
+        send() if storage.ladder is None else storage.ladder.guard(send)
 
     def keep(self) -> Array:
         """Keep an op's result readable after a step: no plan may fuse it away or reuse it."""
@@ -202,8 +270,19 @@ class Array:
         view.storage = self.storage
         return view
 
+    def in_parts(self, largest: int) -> list[Array]:
+        """Pinned data as arrays of whole rows, each within `largest` bytes if one row is."""
+        rows = max(1, largest // (self.nbytes // self.shape[0]))
+        if rows not in self.storage.parts:
+            starts = range(0, self.shape[0], rows)
+            parts = [Array(self.map_read()[at : at + rows], copy=False) for at in starts]
+            for part in parts:
+                part.storage.pinned = True
+            self.storage.parts[rows] = parts
+        return self.storage.parts[rows]
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Host:
-        return np.array(self.mem, dtype, copy=copy)
+        return np.array(self.map_read() if copy else self.mem, dtype, copy=copy)
 
     def __bool__(self) -> bool:
         raise WorkflowError(

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from .array import Array, Host
 from .graph import Op
+
+Extent = int | Sequence[int]
 
 
 @dataclass(eq=False)
@@ -47,6 +52,12 @@ class Device(ABC):
     path: ClassVar[str] = "numpy"  # units' methods for this device are <path>_init and <path>_run
     shares_host_memory = False  # True: an array's host bytes serve as its buffer
     reuses_buffers = True  # False gives each temporary its own allocation, to find overruns
+    slices_buffers = True  # False: temporaries take turns in whole buffers, and `slice` is unused
+    largest_buffer = sys.maxsize  # pinned data that is larger is spread over several
+    has_float64 = True
+    precision = "float32"  # or "mixed"
+    count = 1  # how many devices the backend has here
+    threads: int | None = None
 
     @abstractmethod
     def describe(self) -> str:
@@ -64,6 +75,11 @@ class Device(ABC):
     def upload(self, host: Host, buffer: Any) -> None:
         """Copy bytes to the device."""
 
+    def upload_all(self, copies: Sequence[tuple[Host, Any]]) -> None:
+        """`upload` for each pair. The host's bytes may change as soon as this returns."""
+        for host, buffer in copies:
+            self.upload(host, buffer)
+
     @abstractmethod
     def download(self, buffer: Any, host: Host) -> None:
         """Wait for the work in hand, then copy bytes from the device."""
@@ -71,6 +87,14 @@ class Device(ABC):
     @abstractmethod
     def lower(self, op: Op) -> list[Launch]:
         """The launches that do `op`."""
+
+    def lower_all(self, ops: Sequence[Op]) -> list[Launch]:
+        """The launches that do `ops`, in turn."""
+        return [launch for op in ops for launch in self.lower(op)]
+
+    def runs(self, op: Op) -> bool:
+        """Whether this device can do `op`. If not, `host` does it."""
+        return True
 
     @abstractmethod
     def record(self, launches: Sequence[Launch]) -> Tape:
@@ -80,6 +104,20 @@ class Device(ABC):
     def build_kernel(self, source: Any, defines: Mapping[str, Any]) -> UserKernel:
         """Compile a unit's own kernel, or take it from the cache."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Wait for the work in hand."""
+
+    def in_user_code(self) -> AbstractContextManager[None]:
+        """Surrounds a unit's `*_init` and `*_run`, which may call the driver themselves."""
+        return nullcontext()
+
+    @functools.cached_property
+    def host(self) -> Device:
+        """The NumpyDevice that takes on what this one cannot do, or has no room for."""
+        from .cpu.device import NumpyDevice
+
+        return NumpyDevice(threads=self.threads)
+
 
 class UserKernel(ABC):
     """A unit's own kernel, built for one device."""
@@ -87,3 +125,11 @@ class UserKernel(ABC):
     @abstractmethod
     def bind(self, args: Sequence[Array | float], writes: Sequence[Array]) -> Op:
         """The op that calls the kernel with `args`, of which it changes `writes`."""
+
+    def named(self, name: str) -> UserKernel:
+        """One of the kernels in a source that has several."""
+        return self
+
+    def over(self, threads: Extent | None, group: Extent | None) -> UserKernel:
+        """The kernel with a launch geometry, on a device where that means something."""
+        return self

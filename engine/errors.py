@@ -21,6 +21,14 @@ class DeviceError(MokoshError):
     """A device or its driver failed."""
 
 
+class NoSuchDevice(InputError):
+    """A backend lacks its package, its driver or its hardware. The text says how to get it."""
+
+    def __init__(self, text: str, *, hardware_present: bool = False) -> None:
+        super().__init__(text)
+        self.hardware_present = hardware_present
+
+
 class OutOfDeviceMemory(DeviceError):
     """A device refused an allocation."""
 

@@ -9,15 +9,16 @@ from .graph import Op, storages
 
 def optimize(ops: Sequence[Op], alive: Collection[Storage]) -> list[Op]:
     """Ops that leave the same values in `alive`, and in every array that is no op's result."""
-    done = _prune(ops, alive)
+    done = prune(ops, alive)
     index = 0
     while index < len(done):
         fused_at = _fuse_into_producer(done, index, alive)
         index = index + 1 if fused_at is None else fused_at
-    return _prune(done, alive)
+    return prune(done, alive)
 
 
-def _prune(ops: Sequence[Op], alive: Collection[Storage]) -> list[Op]:
+def prune(ops: Sequence[Op], alive: Collection[Storage]) -> list[Op]:
+    """`ops`, less the work that nothing needs."""
     needed = {*alive, *(a.storage for op in ops for a in op.writes if not a.storage.result)}
     kept = []
     for op in reversed(ops):
@@ -38,8 +39,8 @@ def _fuse_into_producer(ops: list[Op], index: int, alive: Collection[Storage]) -
         outputs = storages(producer.writes)
         if not inputs & outputs:
             continue
-        hoist = not any(_conflict(consumer, op) for op in between)
-        if not hoist and any(_conflict(producer, op) for op in between):
+        hoist = not any(conflict(consumer, op) for op in between)
+        if not hoist and any(conflict(producer, op) for op in between):
             continue
         readers = Counter(s for op in ops if op is not consumer for s in storages(op.reads))
         shared = {s for s in outputs if readers[s] or s in alive or not s.result}
@@ -50,7 +51,7 @@ def _fuse_into_producer(ops: list[Op], index: int, alive: Collection[Storage]) -
     return None
 
 
-def _conflict(a: Op, b: Op) -> bool:
+def conflict(a: Op, b: Op) -> bool:
     """Whether the order of two ops matters."""
     return bool(
         storages(a.writes) & storages([*b.reads, *b.writes])

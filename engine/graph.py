@@ -15,6 +15,7 @@ from .errors import WorkflowError
 if TYPE_CHECKING:
     from .cpu.ir import Kernel
     from .cpu.target import Target
+    from .gpu.source import GpuKernel, GpuTarget
 
 Memory = Callable[[Array], Host]
 
@@ -31,6 +32,7 @@ class Op:
     reads: Sequence[Array] = ()
     writes: Sequence[Array] = ()
     owner: object = None  # the unit that this op's time is charged to
+    portable = True  # False for a unit's own GPU kernel, which has no reference
 
     def reference(self, memory: Memory) -> None:
         """Do the op in numpy. `memory(array)` gives the ndarray to read or to fill."""
@@ -39,6 +41,14 @@ class Op:
     def cpu(self, target: Target) -> list[Kernel] | None:
         """The tuned form, as kernels that run one after another; None runs the reference."""
         return None
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        """The form for OpenCL and CUDA. An op that does not override this runs on the host."""
+        raise NotImplementedError
+
+    def within(self, largest_buffer: int) -> Op:
+        """This op, with any pinned data that is too large for one buffer read in parts."""
+        return self
 
     def fuse(self, producer: Op, shared: Collection[Storage]) -> Op | None:
         """One op that does the work of `producer` and then of this one, or None.

@@ -7,3 +7,8 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def power_of_two(least: int) -> int:
+    """The smallest that is at least `least`."""
+    return 1 << (least - 1).bit_length()

@@ -1,14 +1,18 @@
-"""Turns ops into launches on fixed buffers, and launches into a tape."""
+"""Turns a graph of ops into launches on fixed buffers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from weakref import WeakSet
 
-from .array import ALIGNMENT, Array, Storage
+from .arena import place_temporaries
+from .array import Array, Storage
 from .device import Device, Launch
 from .fusion import optimize
-from .graph import Graph, storages
-from .integers import round_up
+from .graph import Graph, Op, storages
+from .ladder import ladder_for
+from .partition import partition
+from .replay import Replay
 
 
 class Plan:
@@ -17,91 +21,97 @@ class Plan:
     Args:
         graph: The ops. A graph belongs to one plan.
         keep: Results to read afterwards. Other results are fused away or share memory.
-
-    Attributes:
-        launches: What the device runs, each with a `name` that carries its shapes.
-        arena_bytes: The memory that all the results not kept take together.
     """
 
     def __init__(self, graph: Graph, device: Device, keep: Iterable[Array] = ()) -> None:
-        self.device = device
-        alive = {array.storage for array in keep}
-        made: set[Storage] = set()
-        for op in graph.ops:
+        self.device, self.ops = device, list(graph.ops)
+        self.parts: list[Part] = []
+        self.replays: WeakSet[Replay] = WeakSet()
+        self._keep = storages(list(keep))
+        self._replay: Replay | None = None
+        for op in self.ops:
             for array in op.reads:
                 if array.storage.discarded:
                     array.map_read()  # says how to keep it
-                if array.storage not in made:
-                    alive.add(array.storage)
-            made |= storages(op.writes)
-        alive |= {storage for storage in made if storage.kept or not storage.result}
+        self.ladder = ladder_for(device)
+        if self.ladder is None:
+            self.build(device)
+        else:
+            self.ladder.add(self)
 
-        ops = optimize(graph.ops, alive)
-        self.launches = [launch for op in ops for launch in device.lower(op)]
-        self.outputs = {a.storage for op in ops for a in op.writes} & alive
-        self.operands = {a.storage for op in ops for a in (*op.reads, *op.writes)} & alive
-        for storage in self.operands:
-            storage.to_device(device)
-        self.arena_bytes = _place(self.launches, alive, device)
-        for storage in made - alive:
-            storage.discarded = True
-        self._replay: Replay | None = None
+    @property
+    def launches(self) -> list[Launch]:
+        """What runs, each with a `name` that carries its shapes."""
+        return [launch for part in self.parts for launch in part.launches]
+
+    @property
+    def arena_bytes(self) -> int:
+        """The memory that all the results not kept take together."""
+        return sum(part.arena_bytes for part in self.parts)
 
     def run(self, times: int = 1) -> None:
         """Run the ops `times` times over, with no Python in between."""
         self._replay = self._replay or Replay([self])
         self._replay.run(times)
 
+    def build(self, device: Device, *, streaming: bool = False) -> None:
+        """Compile and allocate. With `streaming`, pinned data stays on the host."""
+        alive, made = set(self._keep), set[Storage]()
+        for op in self.ops:
+            alive |= storages(op.reads) - made
+            made |= storages(op.writes)
+        alive |= {storage for storage in made if storage.kept or not storage.result}
 
-class Replay:
-    """Plans recorded one after another on one tape, with their arrays kept coherent."""
+        self.device = device
+        runs = partition(self.ops, alive, device, streaming)
+        touched = [{a.storage for op in ops for a in (*op.reads, *op.writes)} for _, ops in runs]
+        crossing = {
+            s for at, some in enumerate(touched) for other in touched[:at] for s in some & other
+        }
+        self.parts = [Part(ops, alive | crossing, place) for place, ops in runs]
+        for part in self.parts:
+            if part.device is device:
+                for storage in part.operands:
+                    storage.place(device)
+        for part in self.parts:
+            part.allocate()
+        # Only now, when all is known to fit, is anything copied.
+        for storage in {s for part in self.parts if part.device is device for s in part.operands}:
+            storage.to_device(device)
+        self.operands = {storage for part in self.parts for storage in part.operands} & alive
+        self.outputs = {storage for part in self.parts for storage in part.outputs} & alive
+        for storage in made - alive:
+            storage.discarded = True
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self._device = plans[0].device
-        self._operands = {storage for plan in plans for storage in plan.operands}
-        self._outputs = {storage for plan in plans for storage in plan.outputs}
-        self._upload()
-        self.tape = self._device.record([launch for plan in plans for launch in plan.launches])
-
-    def _upload(self) -> None:
-        for storage in self._operands:
-            storage.to_device(self._device)
-
-    def run(self, times: int) -> None:
-        if not self._device.shares_host_memory:
-            self._upload()
-            for storage in self._outputs:
-                storage.written_on_device()
-        self.tape.run(times)
+    def release(self) -> set[Storage]:
+        """Let go of all launches and temporaries. Returns the arrays that the ops touch."""
+        for replay in self.replays:
+            replay.release()
+        for part in self.parts:
+            for storage in part.temporaries:
+                storage.buffer = None
+        used = {storage for part in self.parts for storage in part.operands}
+        self.parts = []
+        return used
 
 
-def _place(launches: Sequence[Launch], alive: set[Storage], device: Device) -> int:
-    """Give every temporary a buffer; those whose lifetimes do not overlap share memory."""
-    spans: dict[Storage, tuple[int, int]] = {}
-    for time, launch in enumerate(launches):
-        for array in launch.arrays:
-            if array.storage not in alive:
-                spans[array.storage] = (spans.get(array.storage, (time,))[0], time)
-    if not device.reuses_buffers:
-        for storage in spans:
-            storage.buffer = device.allocate(storage.nbytes)
-        return sum(storage.nbytes for storage in spans)
+class Part:
+    """A run of a plan's ops on one device.
 
-    # Largest first, each into the lowest gap that is free for the whole of its life.
-    places: dict[Storage, tuple[int, int]] = {}
-    for storage in sorted(spans, key=lambda s: -s.nbytes):
-        first, last = spans[storage]
-        size = round_up(storage.nbytes, ALIGNMENT)
-        offset = 0
-        for start, stop in sorted(
-            place for s, place in places.items() if spans[s][0] <= last and first <= spans[s][1]
-        ):
-            if start - offset >= size:
-                break
-            offset = max(offset, stop)
-        places[storage] = (offset, offset + size)
-    total = max((stop for _, stop in places.values()), default=0)
-    arena = device.allocate(total) if total else None
-    for storage, (offset, _) in places.items():
-        storage.buffer = device.slice(arena, offset, storage.nbytes)
-    return total
+    Attributes:
+        operands: All that it touches and that outlives it; `outputs` are those that it writes.
+    """
+
+    def __init__(self, ops: Sequence[Op], alive: Collection[Storage], device: Device) -> None:
+        whole = {array.storage for op in ops for array in op.reads}
+        ops = [op.within(device.largest_buffer) for op in optimize(ops, alive)]
+        pieces = {a.storage for op in ops for a in op.reads if a.storage.pinned} - whole
+        self.device, self.arena_bytes = device, 0
+        self.launches = device.lower_all(ops)
+        used = {array.storage for op in ops for array in (*op.reads, *op.writes)}
+        self.operands = {storage for storage in used if storage in alive} | pieces
+        self.outputs = {array.storage for op in ops for array in op.writes} & self.operands
+        self.temporaries = {a.storage for x in self.launches for a in x.arrays} - self.operands
+
+    def allocate(self) -> None:
+        self.arena_bytes = place_temporaries(self.launches, self.operands, self.device)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from .control import Block
 from .errors import WorkflowError
 from .gates import Gate, Sleeper
-from .plan import Plan, Replay
+from .plan import Plan
+from .replay import Replay
 from .unit import Unit
 
 if TYPE_CHECKING:
@@ -149,7 +150,7 @@ class Scheduler:
                 return
             started = time.perf_counter()
             if plans:
-                self._replay_of(plans).run(trips)
+                self._replay_of(plans).run(trips, wait=True)
             pace = max(time.perf_counter() - started, 1e-9) / trips
             self._trips_per_slice[plans] = max(1, min(int(SLICE_SECONDS / pace), 16 * limit))
             for sleeper, count in turns.items():

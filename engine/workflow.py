@@ -19,6 +19,7 @@ from .errors import WorkflowError, suggest, whole_number
 from .gates import Condition, Gate, Reading
 from .graph import Graph
 from .interrupts import Interrupts
+from .ladder import Ladder
 from .plan import Plan
 from .runs import RunFolder
 from .scheduler import Scheduler
@@ -66,7 +67,7 @@ class Workflow(Unit):
         self.stopping = False
         self.finished = False
         self.interrupts = Interrupts()
-        self._device: Device | None = None
+        self._ladder: Ladder | None = None
         self._seed = 0
         self._scheduler: Scheduler | None = None
         self._subscribers: list[Callable[[Event], None]] = []
@@ -108,27 +109,36 @@ class Workflow(Unit):
         out: str | os.PathLike[str] | RunFolder | None = None,
         save: bool = True,
         replay: bool = True,
+        device_memory: int | str | None = None,
+        precision: str = "float32",
+        fallback: bool = True,
     ) -> None:
         """Open the device, check the graph, initialize every unit and compile, but run nothing.
 
         Args:
-            backend: A name for `open_device`, or a Device. `device` and `threads` go with a name.
+            backend: A name for `open_device`, or a Device. `device`, `threads`, `device_memory`
+                and `precision` go with a name.
             seed: Every random choice of the run follows from it.
             out: The run's folder; by default a new one under `runs/`, if anything is saved.
             save: False writes no files.
             replay: False returns to Python after every step. The results are the same.
+            fallback: False makes it an error if the device runs out of memory.
         """
         if self._scheduler is not None or self.workflow is not None:
             raise WorkflowError(f"{self.name} is already initialized, with its options.")
         self._seed, self.replay = whole_number("seed", seed, least=0), replay
         if save:
             self.folder = out if isinstance(out, RunFolder) else RunFolder(out, name=self.name)
-        self._device = (
-            backend if isinstance(backend, Device) else open_device(backend, device, threads)
-        )
+        if not isinstance(backend, Device):
+            backend = open_device(
+                backend, device, threads, memory=device_memory, precision=precision
+            )
+        self.log.info("device: %s", backend.describe())
+        self._ladder = Ladder(backend, allowed=fallback)
         blocks: dict[Workflow, list[Block]] = {}
-        self._initialize_members(blocks)
-        self._plan([block for group in blocks.values() for block in group])
+        with self._ladder.in_charge():
+            self._initialize_members(blocks)
+            self._plan([block for group in blocks.values() for block in group])
         for workflow, group in blocks.items():
             workflow._scheduler = Scheduler(workflow, group)
         for _, unit in self.walk():
@@ -144,8 +154,11 @@ class Workflow(Unit):
         assert self._scheduler is not None
         self.stopping = False
         self.finished = False
-        with self.root.interrupts.deferred():
-            self.finished = self._scheduler.run()
+        with self.root.interrupts.deferred(), self.ladder.in_charge():
+            finished = self._scheduler.run()
+            if self.workflow is None:
+                self.ladder.guard(lambda: self.device.finish())
+            self.finished = finished
         return self.results() if self.workflow is None else {}
 
     def stop(self) -> None:
@@ -154,7 +167,7 @@ class Workflow(Unit):
 
     def results(self) -> dict[str, Any]:
         """What goes into the result file. A subclass adds its own JSON values."""
-        return {"backend": self.device.backend, "fallbacks": []}
+        return {"backend": self.device.backend, "fallbacks": list(self.ladder.fallbacks)}
 
     def progress(self) -> tuple[int, int] | None:
         """Steps done and steps in all, where a subclass knows them."""
@@ -179,9 +192,8 @@ class Workflow(Unit):
                 for member, spent in unit._scheduler.python_seconds.items():
                     seconds[member] += spent
                 for replay in unit._scheduler.replays.values():
-                    tape = replay.tape
-                    for launch, spent in zip(tape.launches, tape.seconds(), strict=True):
-                        seconds[launch.owner] += spent
+                    for owner, spent in replay.seconds().items():
+                        seconds[owner] += spent
         return {
             path: Timing(unit.step, seconds[unit])
             for path, unit in self.walk()
@@ -221,11 +233,16 @@ class Workflow(Unit):
         return self if self.workflow is None else self.workflow.root
 
     @property
-    def device(self) -> Device:
-        device = self.root._device
-        if device is None:
+    def ladder(self) -> Ladder:
+        ladder = self.root._ladder
+        if ladder is None:
             raise WorkflowError(f"{self.name} has no device before prepare() or run().")
-        return device
+        return ladder
+
+    @property
+    def device(self) -> Device:
+        """Where the workflow runs now: after a fallback, the NumpyDevice."""
+        return self.ladder.device
 
     @property
     def seed(self) -> int:

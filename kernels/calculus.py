@@ -14,11 +14,11 @@ from mokosh.engine.array import Shape
 from mokosh.engine.autodiff import Rule
 from mokosh.engine.graph import emit, result
 
-from .cpu.nest import Reduction, identity
 from .derivatives import derivative, sources
 from .expr import Expr, Term, apply, extent, load, select, term
 from .formula import Map
 from .reduce_op import Reduce
+from .reduction import Reduction, identity
 from .shapes import live, view
 
 Axes = int | Sequence[int] | None

@@ -9,12 +9,15 @@ from mokosh.engine import Array, WorkflowError, differentiable
 from mokosh.engine.array import Host, Shape
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.graph import Memory, emit, result
 
 from .cpu import conv as tuned
 from .elementwise import cast
 from .expr import common_type
 from .formula import FormulaOp
+from .gpu.operands import by_channel, matrix, patches, spread
+from .gpu.product import product_kernels
 from .window import Pair, Window
 
 
@@ -38,19 +41,29 @@ class Conv(WindowOp):
         x, weights = self.operands
         return tuned.forward(target, self.window, x, weights, self.formula)
 
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        x, weights = self.operands
+        left, right = patches(self.window, x), matrix(weights, transposed=True)
+        return product_kernels("conv", target, left, right, self.formula)
+
 
 class ConvByInput(WindowOp):
     def cores(self, memory: Memory) -> Sequence[Host]:
         weights, gradient = map(memory, self.operands)
         padded, rows = self.window.blank(gradient.dtype), gradient.reshape(-1, weights.shape[3])
         matrices = weights.reshape(-1, *weights.shape[2:])
-        for tap, matrix in zip(self.window.taps(padded), matrices, strict=True):
-            tap += (rows @ matrix.T).reshape(tap.shape)
+        for tap, block in zip(self.window.taps(padded), matrices, strict=True):
+            tap += (rows @ block.T).reshape(tap.shape)
         return [self.window.inside(padded)]
 
     def cpu(self, target: Target) -> list[Kernel]:
         weights, gradient = self.operands
         return tuned.by_input(target, self.window, gradient, weights, self.formula)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        weights, gradient = self.operands
+        left, right = spread(self.window, gradient), by_channel(weights)
+        return product_kernels("conv_by_input", target, left, right, self.formula)
 
 
 class ConvByWeights(WindowOp):
@@ -63,6 +76,11 @@ class ConvByWeights(WindowOp):
     def cpu(self, target: Target) -> list[Kernel]:
         x, gradient = self.operands
         return tuned.by_weights(target, self.window, x, gradient, self.formula)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        x, gradient = self.operands
+        left, right = patches(self.window, x).transposed(), matrix(gradient, transposed=True)
+        return product_kernels("conv_by_weights", target, left, right, self.formula)
 
 
 def conv2d(x: Array, weights: Array, stride: Pair = 1, padding: Pair = 0) -> Array:

@@ -15,6 +15,7 @@ from mokosh.engine.array import Host, Shape
 from mokosh.engine.graph import Memory
 
 Term: TypeAlias = "Expr | Array | float"
+Formula: TypeAlias = Sequence[tuple[Array, "Expr"]]
 
 ERF_SATURATES = 6.0  # beyond this, erf is 1 in float64
 

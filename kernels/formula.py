@@ -17,11 +17,13 @@ from mokosh.engine import Array
 from mokosh.engine.array import Host, Shape, Storage
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.graph import Memory, Op, storages
 
 from .cpu.nest import nest_kernels
-from .cpu.pointwise import Formula, grid_strides
-from .expr import Expr, compute, core, loads, nodes, substitute
+from .cpu.pointwise import grid_strides
+from .expr import Expr, Formula, compute, core, loads, nodes, substitute
+from .gpu.pointwise import map_kernel
 
 MOST_NODES = 200  # past this a fused formula spills registers, and is slow to compile
 
@@ -89,6 +91,9 @@ class Map(FormulaOp):
 
     def cpu(self, target: Target) -> list[Kernel]:
         return nest_kernels("map", target, self.shape, self.formula)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return [map_kernel(target, self.shape, self.formula)]
 
     def fuse(self, producer: Op, shared: Collection[Storage]) -> Op | None:
         if not isinstance(producer, FormulaOp):

@@ -9,11 +9,13 @@ from mokosh.engine import Array, InputError, differentiable
 from mokosh.engine.array import Host
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.graph import Memory, emit, result
 
 from .conv import WindowOp
 from .cpu import pool as tuned
 from .elementwise import divide
+from .gpu import pool as on_gpu
 from .shapes import no_gradient
 from .window import Pair, Window
 
@@ -29,6 +31,9 @@ class MaxPool(WindowOp):
     def cpu(self, target: Target) -> list[Kernel]:
         return [tuned.forward(target, self.window, self.operands[0], self.formula, largest=True)]
 
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return [on_gpu.forward(target, self.window, self.operands[0], self.formula, largest=True)]
+
 
 class SumPool(WindowOp):
     def cores(self, memory: Memory) -> Sequence[Host]:
@@ -37,6 +42,9 @@ class SumPool(WindowOp):
 
     def cpu(self, target: Target) -> list[Kernel]:
         return [tuned.forward(target, self.window, self.operands[0], self.formula, largest=False)]
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return [on_gpu.forward(target, self.window, self.operands[0], self.formula, largest=False)]
 
 
 class Unpool(WindowOp):
@@ -51,6 +59,9 @@ class Unpool(WindowOp):
 
     def cpu(self, target: Target) -> list[Kernel]:
         return [tuned.backward(target, self.window, self.operands, self.formula)]
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return [on_gpu.backward(target, self.window, self.operands, self.formula)]
 
 
 def max_pool(x: Array, size: Pair, stride: Pair | None = None, padding: Pair = 0) -> Array:

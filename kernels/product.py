@@ -6,6 +6,7 @@ from mokosh.engine import Array, WorkflowError, differentiable
 from mokosh.engine.array import Host
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.graph import Memory, emit, result
 
 from .calculus import evaluate
@@ -13,6 +14,8 @@ from .cpu.matmul import matmul_kernels
 from .elementwise import cast
 from .expr import common_type, select
 from .formula import FormulaOp
+from .gpu.operands import matrix
+from .gpu.product import product_kernels
 from .shapes import live, reshape
 
 
@@ -28,6 +31,11 @@ class MatMul(FormulaOp):
     def cpu(self, target: Target) -> list[Kernel]:
         a, b = self.operands
         return matmul_kernels(target, a, b, self.flips, self.formula)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        (a, b), (flip_a, flip_b) = self.operands, self.flips
+        left, right = matrix(a, transposed=flip_a), matrix(b, transposed=not flip_b)
+        return product_kernels("matmul", target, left, right, self.formula)
 
 
 def matmul(a: Array, b: Array, *, transpose_a: bool = False, transpose_b: bool = False) -> Array:

@@ -10,11 +10,14 @@ from mokosh.engine import Array
 from mokosh.engine.array import Host, Shape, Storage
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.graph import Memory, Op, storages
 
-from .cpu.nest import Reduction, nest_kernels
+from .cpu.nest import nest_kernels
 from .expr import Expr, compute, loads, nodes
 from .formula import FormulaOp, Map
+from .gpu.reduce import reduce_kernels
+from .reduction import Reduction
 
 _NUMPY = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -44,6 +47,9 @@ class Reduce(FormulaOp):
 
     def cpu(self, target: Target) -> list[Kernel]:
         return nest_kernels(self.reduction.kind, target, self.domain, self.formula, self.reduction)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return reduce_kernels(target, self.domain, self.reduction, self.formula)
 
     def fuse(self, producer: Op, shared: Collection[Storage]) -> Op | None:
         if not isinstance(producer, Map) or shared:

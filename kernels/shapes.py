@@ -1,5 +1,6 @@
 """Ops that move values about: views, transposes, and rows picked by index."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -10,12 +11,15 @@ from mokosh.engine.array import Host
 from mokosh.engine.autodiff import Rule
 from mokosh.engine.cpu.ir import Kernel
 from mokosh.engine.cpu.target import Target
-from mokosh.engine.graph import Memory, emit, result
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
+from mokosh.engine.graph import Memory, Op, emit, result
 
-from .cpu.nest import Reduction, nest_kernels
+from .cpu.nest import nest_kernels
 from .cpu.take import take_kernel
 from .expr import Expr, load, term
 from .formula import FormulaOp
+from .gpu import moves
+from .reduction import Reduction
 
 
 def reshape(x: Array, shape: Sequence[int]) -> Array:
@@ -65,8 +69,11 @@ class Transpose(FormulaOp):
         return [memory(self.operands[0]).transpose(self.axes)]
 
     def cpu(self, target: Target) -> list[Kernel]:
-        copy = Reduction("sum", [load(self.operands[0])], axes=(), order=self.axes)
-        return nest_kernels("transpose", target, self.shape, self.formula, copy)
+        move = Reduction("sum", [load(self.operands[0])], axes=(), order=self.axes)
+        return nest_kernels("transpose", target, self.shape, self.formula, move)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return [moves.transpose_kernel(target, self.operands[0], self.axes, self.formula)]
 
 
 def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
@@ -83,7 +90,17 @@ def transpose(x: Array, axes: Sequence[int] | None = None) -> Array:
 
 
 class Take(FormulaOp):
+    """Its operands are the source, or on a GPU the parts of it, and then the indices."""
+
     split = 1
+
+    def within(self, largest_buffer: int) -> Op:
+        source, indices = self.operands
+        if not source.storage.pinned or source.nbytes <= largest_buffer:
+            return self
+        op = copy.copy(self)
+        op.operands = [*source.in_parts(largest_buffer), indices]
+        return op.with_formula(self.formula)
 
     def cores(self, memory: Memory) -> Sequence[Host]:
         source, indices = map(memory, self.operands)
@@ -92,6 +109,10 @@ class Take(FormulaOp):
     def cpu(self, target: Target) -> list[Kernel]:
         source, indices = self.operands
         return [take_kernel(target, source, indices, self.formula)]
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        *parts, indices = self.operands
+        return [moves.take_kernel(target, parts, indices, self.formula)]
 
 
 def take(x: Array, indices: Array) -> Array:

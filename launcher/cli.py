@@ -54,7 +54,15 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         add = sub.add_argument_group("device").add_argument
         if computes:
-            add("--backend", default="auto", metavar="NAME", help="see `mokosh devices` (auto)")
+            add("--backend", default="auto", metavar="NAME", help="numpy, opencl or cuda (auto)")
+            add("--device-memory", metavar="SIZE", help="use at most this much of a GPU, as 200MB")
+            add("--no-fallback", action="store_true", help="fail if the GPU's memory runs out")
+            add(
+                "--precision",
+                default="float32",
+                choices=["float32", "mixed"],
+                help="mixed multiplies in bfloat16, on CUDA's sm_80 and later (float32)",
+            )
             add("--device", type=int, default=0, metavar="N", help="which of its devices (0)")
             add("--threads", type=int, metavar="N", help="CPU threads (one for each usable core)")
         add("--no-numba", action="store_true", help="run every op in plain numpy")

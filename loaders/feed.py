@@ -101,8 +101,10 @@ class Feed(OpUnit):
         self.epoch_ended.set(self.step == self.ends_at - 1)
         self.wake_at = self.step + 1 if self._staged or self.epoch_ended else self.ends_at - 1
         if self._staged:
-            start = int(self.cursor.mem)
-            indices = self.order.mem[start : min(start + self.batch_size, int(self.count.mem))]
+            # Worked out here, since reading the cursor would mean waiting for the device.
+            count = int(self.count.map_read())
+            start = (self.step - self.ends_at + ceil_div(count, self.batch_size)) * self.batch_size
+            indices = self.order.map_read()[start : min(start + self.batch_size, count)]
             for key, values in self.source.host_batch(indices).items():
                 staged = self._staged[key].map_invalidate()
                 staged[: len(values)], staged[len(values) :] = values, values[0]

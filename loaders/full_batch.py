@@ -92,6 +92,8 @@ class FullBatchLoader(Feed):
             self._pinned = {
                 k: Array(self._storable(v), copy=False) for k, v in self.columns.items()
             }
+            for column in self._pinned.values():
+                column.storage.pinned = True
         return {key: ops.take(column, indices) for key, column in self._pinned.items()}
 
     def feed(self, split: str, batch_size: int | None = None) -> Feed:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from mokosh.engine import Array, Device, Graph, InputError, Plan, open_device
 from mokosh.engine.array import Host
+from mokosh.engine.ladder import Ladder
 from mokosh.engine.runs import MODEL
 from mokosh.engine.storage import load_state, save_state, under
 from mokosh.loaders import Normalizer
@@ -46,8 +47,10 @@ class Model:
         state: Mapping[str, Any],
         custom_layers: Sequence[type[Layer]] = (),
         device: Device | None = None,
+        *,
+        fallback: bool = True,
     ) -> None:
-        self._state, self._device = dict(state), device
+        self._state, self._device, self._fallback = dict(state), device, fallback
         self.classes: list[Any] | None = state["classes"]
         self.input_shape = tuple(state["input_shape"])
         self._dtype = np.dtype(state["dtype"])
@@ -56,6 +59,7 @@ class Model:
         known = {name: getattr(built_in, name) for name in built_in.__all__}
         known |= {f"custom:{cls.__name__}": cls for cls in custom_layers}
         self._layers: dict[str, Layer] = {}
+        self._ladder: Ladder | None = None
         self._plans: dict[int, tuple[Array, Plan, Array]] = {}
         for layer in state["layers"]:
             if layer["type"] not in known:
@@ -74,8 +78,12 @@ class Model:
         *,
         custom_layers: Sequence[type[Layer]] = (),
         device: Device | None = None,
+        fallback: bool = True,
     ) -> Model:
-        """Read a run's folder, or a model file. No code is ever imported on a file's word."""
+        """Read a run's folder, or a model file. No code is ever imported on a file's word.
+
+        A model that does not fit on its GPU moves to the NumpyDevice, unless `fallback` is False.
+        """
         file = Path(path) / MODEL if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise InputError(
@@ -83,7 +91,7 @@ class Model:
             )
         state = load_state(file, "model", FORMAT_VERSION)
         try:
-            return cls(state, custom_layers, device)
+            return cls(state, custom_layers, device, fallback=fallback)
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
         except (LookupError, TypeError, ValueError) as error:
@@ -102,7 +110,7 @@ class Model:
             batch = samples[start : start + size]
             inputs.map_write()[: len(batch)] = batch.reshape(-1, *self.input_shape)
             plan.run()
-            results[start : start + size] = outputs.mem[: len(batch)]
+            results[start : start + size] = outputs.map_read()[: len(batch)]
         return results
 
     def predict(self, x: ArrayLike) -> Host:
@@ -170,13 +178,16 @@ class Model:
 
     def _plan(self, size: int) -> tuple[Array, Plan, Array]:
         if size not in self._plans:
-            self._device = self._device or open_device()
+            self._ladder = self._ladder or Ladder(
+                self._device or open_device(), allowed=self._fallback
+            )
             inputs = Array.zeros((size, *self.input_shape), self._dtype)
             with Graph() as graph:
                 x = self._normalizer.emit(inputs, self._dtype)
                 for layer in self._layers.values():
                     x = layer.forward(x, training=False)
-            self._plans[size] = inputs, Plan(graph, self._device, keep=[x]), x
+            with self._ladder.in_charge():
+                self._plans[size] = inputs, Plan(graph, self._ladder.device, keep=[x]), x
         return self._plans[size]
 
 

@@ -147,7 +147,7 @@ class Trainer(Workflow):
     def weights(self) -> dict[str, Host]:
         """A copy of every layer's parameters and buffers as they are now, by "layer/name"."""
         return {
-            f"{layer.name}/{key}": array.mem.copy()
+            f"{layer.name}/{key}": array.map_read().copy()
             for layer in self.layers
             for key, array in layer.weights().items()
         }
@@ -174,8 +174,8 @@ class Trainer(Workflow):
         self._best = {key: np.array(values) for key, values in under(state, "best:").items()}
 
     def _end_training(self) -> None:
+        figures = self._collect(self.metrics, "training")  # waits for the device
         seconds = self.seconds + time.perf_counter() - self._resumed
-        figures = self._collect(self.metrics, "training")
         require_finite(self.weights(), f"go on after epoch {len(self.history) + 1}")
         self._figures = {"train": {**figures, "seconds": seconds}}
         self.seconds, self._resumed = 0.0, time.perf_counter()

@@ -3,16 +3,15 @@
 import ctypes
 import functools
 import hashlib
-import logging
 import threading
-from contextlib import suppress
 from typing import Any
 
-from ..errors import DeviceError, MokoshError
-from ..storage import cache_folder, write_file
+from ..cache import recall, remember
+from ..errors import DeviceError
 from .target import Target
 
 CACHE_VERSION = 1
+SHELF = f"kernels-v{CACHE_VERSION}"
 
 _lock = threading.Lock()
 _addresses: dict[str, int] = {}
@@ -27,33 +26,14 @@ def load_function(text: str, name: str, target: Target) -> int:
     symbol = f"{name}_{key}"
     with _lock:
         if key not in _addresses:
-            code = _cached_object(text.replace(f"@{name}(", f"@{symbol}("), key, target)
+            code = recall(SHELF, key) or remember(
+                SHELF, key, compile_object(text.replace(f"@{name}(", f"@{symbol}("), target)
+            )
             engine = _engine(target.triple, target.cpu, target.features)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _addresses[key] = engine.get_function_address(symbol)
         return _addresses[key]
-
-
-def _cached_object(text: str, key: str, target: Target) -> bytes:
-    path = cache_folder() / f"kernels-v{CACHE_VERSION}" / key
-    with suppress(OSError):
-        stored = path.read_bytes()  # its SHA-256, then the object file
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    code = compile_object(text, target)
-    try:
-        write_file(path, hashlib.sha256(code).digest() + code)
-    except MokoshError:
-        _warn_uncached(str(path.parent))
-    return code
-
-
-@functools.cache
-def _warn_uncached(folder: str) -> None:
-    logging.getLogger("mokosh").warning(
-        "cannot write to %s, so kernels are compiled at every start. Set MOKOSH_CACHE.", folder
-    )
 
 
 def compile_object(text: str, target: Target) -> bytes:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..array import Host, aligned_bytes
+from ..array import Array, Host, aligned_bytes
 from ..device import Device, Launch, Tape, UserKernel
 from ..errors import InputError, OutOfDeviceMemory, WorkflowError, whole_number
 from ..graph import Op
@@ -16,6 +16,13 @@ from .target import host_target, usable_cores
 from .user_kernel import FunctionCall, FunctionKernel
 
 MOST_THREADS = 1024
+
+
+def thread_count(threads: int | None) -> int:
+    count = usable_cores() if threads is None else whole_number("threads", threads)
+    if count > MOST_THREADS:
+        raise InputError(f"threads must be at most {MOST_THREADS}, not {threads}.")
+    return count
 
 
 class NumpyDevice(Device):
@@ -43,11 +50,8 @@ class NumpyDevice(Device):
     ) -> None:
         if index != 0:
             raise InputError(f"the numpy backend has one device, number 0, and no number {index}.")
-        cores = usable_cores()
-        self.threads = cores if threads is None else whole_number("threads", threads)
-        if self.threads > MOST_THREADS:
-            raise InputError(f"threads must be at most {MOST_THREADS}, not {threads}.")
-        self.workers = min(self.threads, cores)
+        self.threads: int = thread_count(threads)
+        self.workers = min(self.threads, usable_cores())
         self._slow_because = numba_missing() if numba else "numba is switched off"
         self.target = None if self._slow_because else host_target(self.threads, isa)
         self._kernels: dict[tuple[object, ...], UserKernel] = {}
@@ -70,6 +74,13 @@ class NumpyDevice(Device):
 
     def slice(self, buffer: Host, offset: int, nbytes: int) -> Host:
         return buffer[offset : offset + nbytes]
+
+    def memory_of(self, array: Array) -> Host:
+        """An array's bytes. If its device side is on a GPU, these are its host side."""
+        storage = array.storage
+        ours = storage.buffer is not None and storage.device in (None, self)
+        memory: Host = storage.buffer if ours else storage.host_bytes()
+        return memory
 
     def upload(self, host: Host, buffer: Host) -> None:
         buffer[:] = host
@@ -99,7 +110,10 @@ class NumpyDevice(Device):
     def build_kernel(self, source: Any, defines: Mapping[str, Any]) -> UserKernel:
         function = source.function if isinstance(source, Jitted) else source
         if not hasattr(function, "__code__"):
-            raise WorkflowError(f"a kernel for the NumpyDevice is a function, not {source!r}.")
+            raise WorkflowError(
+                f"a kernel for the NumpyDevice is a function, not {type(source).__name__}. "
+                "Source text belongs in ocl_init or cuda_init."
+            )
         key = (function, *((name, type(x), x) for name, x in sorted(defines.items())))
         if key not in self._kernels:
             self._kernels[key] = FunctionKernel(Jitted(with_globals(function, defines)))

@@ -33,7 +33,7 @@ class CpuTape(Tape):
     def __init__(self, launches: Sequence[Launch], device: NumpyDevice) -> None:
         super().__init__(launches)
         self._parts = [
-            _NativeRun(list(run), device) if native else _ReferenceRun(list(run))
+            _NativeRun(list(run), device) if native else _ReferenceRun(list(run), device)
             for native, run in itertools.groupby(launches, lambda x: isinstance(x.code, Native))
         ]
 
@@ -56,7 +56,7 @@ class _NativeRun:
         self._target = replace(device.target, threads=1, isa="sse")
         threads = device.workers if any(code.pieces > 1 for code in codes) else 1
         self._checks = [code.check for code in codes if code.check]
-        self._buffers = [[a.storage.buffer for a in launch.arrays] for launch in launches]
+        self._buffers = [[device.memory_of(a) for a in launch.arrays] for launch in launches]
         self._addresses = [np.array([b.ctypes.data for b in x], np.int64) for x in self._buffers]
         self._entries = aligned_bytes(8 * team.ENTRY_WORDS * len(codes)).view(np.int64)
         self._entries = self._entries.reshape(len(codes), -1)
@@ -93,10 +93,10 @@ class _NativeRun:
 
 
 class _ReferenceRun:
-    def __init__(self, launches: Sequence[Launch]) -> None:
+    def __init__(self, launches: Sequence[Launch], device: NumpyDevice) -> None:
         self._ops = [launch.code for launch in launches]
         self._views: dict[Array, Host] = {
-            array: array.view_of(array.storage.buffer)
+            array: array.view_of(device.memory_of(array))
             for launch in launches
             for array in launch.arrays
         }

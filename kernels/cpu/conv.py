@@ -13,10 +13,11 @@ from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
 from mokosh.engine.integers import ceil_div, round_up
 
+from ..expr import Formula
 from ..window import Window
 from .canvas import Canvas
 from .nest import sum_partials
-from .pointwise import Formula, Grid
+from .pointwise import Grid
 from .tile import Tile, best_panel, best_rows, pack
 
 SHORT_FILTER = 36  # up to this many weights, a filter's rows are tiled as one, across their ends

@@ -6,9 +6,10 @@ from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
 from mokosh.engine.integers import ceil_div
 
-from ..expr import load
-from .nest import Reduction, nest_kernels, sum_partials
-from .pointwise import Formula, Grid
+from ..expr import Formula, load
+from ..reduction import Reduction
+from .nest import nest_kernels, sum_partials
+from .pointwise import Grid
 from .tile import Tile, best_panel, best_rows, pack
 
 DEEPEST = 1024  # a tile's rows of A, this long, still fit the first-level cache

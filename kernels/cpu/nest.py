@@ -7,9 +7,6 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from mokosh.engine import Array
 from mokosh.engine.array import Shape
@@ -18,9 +15,10 @@ from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
 from mokosh.engine.integers import ceil_div, round_up
 
-from ..expr import Expr, core, load, loads, nodes
+from ..expr import Formula, core, load, loads, nodes
+from ..reduction import Reduction, identity
 from . import pointwise
-from .pointwise import Formula, Locate, vectors
+from .pointwise import Locate, vectors
 
 LONGEST_RUN = 256  # terms added one after another, before a second pass adds up the runs
 
@@ -29,25 +27,6 @@ _COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "max": pointwise.maximum,
     "min": pointwise.minimum,
 }
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """Reduces each of `values` along `axes`; `order` first permutes the axes of their arrays."""
-
-    kind: str
-    values: Sequence[Expr]
-    axes: tuple[int, ...]
-    order: Sequence[int] | None = None
-
-
-def identity(kind: str, dtype: np.dtype[Any]) -> float:
-    if kind == "sum":
-        return 0
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max
-    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
-    return low if kind == "max" else high
 
 
 @dataclass

@@ -8,10 +8,9 @@ from mokosh.engine import Array
 from mokosh.engine.array import Shape
 from mokosh.engine.cpu.ir import Index, Kernel, Value
 
-from ..expr import Expr, loads, nodes
+from ..expr import Expr, Formula, loads, nodes
 from . import functions
 
-Formula = Sequence[tuple[Array, Expr]]
 Locate = Callable[[Array], tuple[Index, int]]
 """Where an array's part of the current vector starts, and the stride between its lanes."""
 

@@ -9,9 +9,10 @@ from mokosh.engine import Array
 from mokosh.engine.cpu.ir import Index, Kernel, Variable
 from mokosh.engine.cpu.target import Target
 
+from ..expr import Formula
 from ..window import Window
 from .canvas import Canvas
-from .pointwise import Formula, Grid
+from .pointwise import Grid
 
 INT32 = np.dtype(np.int32)
 

@@ -8,8 +8,8 @@ from mokosh.engine.cpu.ir import INDEX, Index, Kernel, Pointer
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.integers import ceil_div
 
-from ..expr import nodes
-from .pointwise import Formula, Grid, cycles, vectors
+from ..expr import Formula, nodes
+from .pointwise import Grid, cycles, vectors
 
 AHEAD_BYTES = 4096  # rows lie anywhere in memory: ask for this much before it is needed
 

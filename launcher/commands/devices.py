@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from mokosh.engine import MokoshError, open_device
-from mokosh.engine.backends import backend_names
+from mokosh.engine import Device, open_device
+from mokosh.engine.backends import backend_names, survey
 
 from ..logs import logging_to_terminal
 
@@ -11,7 +11,13 @@ from ..logs import logging_to_terminal
 def execute(args: Namespace) -> None:
     with logging_to_terminal(quiet=True):
         for name in backend_names():
-            try:
-                print(f"{name:<8} {open_device(name).describe()}")
-            except MokoshError as error:
-                print(f"{name:<8} unavailable: {error}")
+            for line in survey(name):
+                print(f"{name:<8} {line}")
+        print(f"{'auto':<8} {open_device().describe()}")
+
+
+def device_from(args: Namespace) -> Device:
+    """The device that a command's options name."""
+    return open_device(
+        args.backend, args.device, args.threads, memory=args.device_memory, precision=args.precision
+    )

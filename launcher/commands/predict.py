@@ -7,11 +7,12 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from mokosh.engine import InputError, open_device
+from mokosh.engine import InputError
 from mokosh.loaders.sources import read_samples
 from mokosh.units import Model
 
 from ..logs import logging_to_terminal
+from .devices import device_from
 
 ROWS_AT_ONCE = 4096
 
@@ -20,7 +21,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 def execute(args: Namespace) -> None:
     with logging_to_terminal(quiet=True):
-        model = Model.load(args.run, device=open_device(args.backend, args.device, args.threads))
+        model = Model.load(args.run, device=device_from(args), fallback=not args.no_fallback)
         samples = read_samples(Path(args.file))
         try:
             samples = model.conform(samples)

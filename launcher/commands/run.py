@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from mokosh.engine import InputError, RunFolder, Workflow, open_device
+from mokosh.engine import InputError, RunFolder, Workflow
 from mokosh.engine.runs import LOG, RESULT
 from mokosh.engine.storage import to_json, write_file
 
@@ -13,6 +13,7 @@ from ..dot import to_dot
 from ..logs import logging_to_terminal
 from ..progress import showing_progress
 from ..script import load_build
+from .devices import device_from
 
 
 def execute(args: Namespace) -> None:
@@ -28,13 +29,12 @@ def execute(args: Namespace) -> None:
         for name in filter(None, (args.result_file, args.workflow_graph)):
             _require_writable(Path(name))
         folder = RunFolder(args.out, name=script.stem, config=config, overwrite=args.overwrite)
-        device = open_device(args.backend, args.device, args.threads)
+        device = device_from(args)
 
         workflow = build(**config)
         if not isinstance(workflow, Workflow):
             raise InputError(f"build() in {script} must return a Workflow, not {workflow!r}.")
-        workflow.log.info("device: %s", device.describe())
-        workflow.prepare(backend=device, seed=args.seed, out=folder)
+        workflow.prepare(backend=device, seed=args.seed, out=folder, fallback=not args.no_fallback)
         logs.add_file(folder.path / LOG, last=True)
         workflow.log.info("run folder: %s", folder.path)
         if args.workflow_graph:

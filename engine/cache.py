@@ -1,0 +1,37 @@
+"""Compiled code and tuning choices, kept on disk. Any number of processes may share them."""
+
+import functools
+import hashlib
+import logging
+from contextlib import suppress
+
+from .errors import MokoshError
+from .storage import cache_folder, write_file
+
+
+def cache_key(*identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+
+
+def recall(shelf: str, key: str) -> bytes | None:
+    """What `remember` stored, or None if it is missing or damaged. A shelf's name has a version."""
+    with suppress(OSError):
+        stored = (cache_folder() / shelf / key).read_bytes()  # its SHA-256, then the data
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            return stored[32:]
+    return None
+
+
+def remember(shelf: str, key: str, data: bytes) -> bytes:
+    try:
+        write_file(cache_folder() / shelf / key, hashlib.sha256(data).digest() + data)
+    except MokoshError:
+        _warn_uncached(str(cache_folder() / shelf))
+    return data
+
+
+@functools.cache
+def _warn_uncached(folder: str) -> None:
+    logging.getLogger("mokosh").warning(
+        "cannot write to %s, so kernels are compiled at every start. Set MOKOSH_CACHE.", folder
+    )

@@ -1,0 +1,1 @@
+"""The OpenCL and CUDA devices, and all that they share."""

@@ -1,0 +1,311 @@
+"""CUDA, through NVIDIA's bindings or pycuda."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+import itertools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from ..array import Array, Host
+from ..cache import cache_key, recall, remember
+from ..cpu.target import usable_cores
+from ..errors import DeviceError, InputError, NoSuchDevice, WorkflowError, suggest
+from ..sizes import size_text
+from . import cuda_driver as cuda
+from . import prelude
+from .calls import Bound, Call, Function
+from .cuda_compiler import CompileError, find_compiler
+from .device import Buffer, GpuDevice
+from .source import Routine
+from .staging import Slot
+
+SHELF = "cuda-v1"
+BFLOAT16_SINCE = 80
+HEAD = prelude.CUDA + prelude.CUDA_BUILT_IN + prelude.UNROLL + prelude.TENSOR_CORES
+# Products say `fma` where they mean it. Elsewhere, contraction would make bits depend on tuning.
+OPTIONS = ("--fmad=false",)
+DRIVERS = {
+    "cuda-bindings": ("cuda_bindings", "BindingsDriver"),
+    "pycuda": ("cuda_pycuda", "PycudaDriver"),
+}
+
+_started_in: list[int] = []  # the process in which CUDA was first used
+
+
+def _require_same_process() -> None:
+    if _started_in and _started_in[0] != os.getpid():
+        raise DeviceError(
+            "CUDA cannot be used in a process that was forked after it had started. Start "
+            'processes with multiprocessing.get_context("spawn").'
+        )
+
+
+def _has_system_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _open_driver(library: str | None, index: int) -> cuda.Driver:
+    _require_same_process()
+    if library is not None and library not in DRIVERS:
+        raise InputError(f'there is no CUDA driver "{library}". {suggest(library, DRIVERS)}')
+    if not _has_system_driver():
+        raise NoSuchDevice(
+            "NVIDIA's driver is not installed (there is no libcuda). With an NVIDIA GPU, install "
+            "it, and Mokosh's `cuda` extra."
+        )
+    failures = []
+    for name in DRIVERS if library is None else [library]:
+        try:
+            module = importlib.import_module(f".{DRIVERS[name][0]}", __package__)
+        except ImportError as error:
+            failures.append(f"{name} cannot be imported ({error})")
+            continue
+        _started_in[:] = [os.getpid()]
+        driver: cuda.Driver = getattr(module, DRIVERS[name][1])(index)
+        return driver
+    extra = "pycuda" if library == "pycuda" else "cuda"
+    raise NoSuchDevice(
+        f"{', and '.join(failures)}. Install Mokosh's `{extra}` extra.", hardware_present=True
+    )
+
+
+class CUDADevice(GpuDevice):
+    """An NVIDIA GPU, in its primary context.
+
+    Args:
+        index: Its number in `mokosh devices`.
+        threads: For the NumpyDevice, if it has to take over.
+        memory: The most to allocate: bytes, or text such as "200MB".
+        precision: "mixed" multiplies float32 matrices in bfloat16, on sm_80 and later.
+        tune: Time a few tile shapes for each new product.
+        driver: "cuda-bindings" or "pycuda". By default MOKOSH_CUDA_DRIVER, or else the first of
+            them that is installed. Only the first replays graphs; `view` works with either.
+    """
+
+    backend = "cuda"
+    path = "cuda"
+
+    def __init__(
+        self,
+        *,
+        index: int = 0,
+        threads: int | None = None,
+        memory: int | str | None = None,
+        precision: str = "float32",
+        tune: bool = True,
+        driver: str | None = None,
+    ) -> None:
+        self._index = index
+        self._driver = _open_driver(driver or os.environ.get("MOKOSH_CUDA_DRIVER") or None, index)
+        self._compiler, self.count = find_compiler(), self._driver.count
+        self._user_scopes: list[ExitStack] = []
+        with self.active():
+            ask = self._driver.attribute
+            self._architecture = 10 * ask(cuda.COMPUTE_CAPABILITY_MAJOR) + ask(
+                cuda.COMPUTE_CAPABILITY_MINOR
+            )
+            if self._architecture < min(self._compiler.architectures):
+                raise NoSuchDevice(
+                    f"{self._compiler.name} cannot compile for {self._driver.name} "
+                    f"(sm_{self._architecture}). Install Mokosh's `cuda12` extra, or use OpenCL.",
+                    hardware_present=True,
+                )
+            if precision == "mixed" and self._architecture >= BFLOAT16_SINCE:
+                self.precision = precision
+            # A blocking stream: what a unit queues on the default stream keeps its place in line.
+            self._stream = self._driver.stream()
+            super().__init__(
+                identity=(
+                    self._driver.name,
+                    self._architecture,
+                    self._driver.version,
+                    self._compiler.name,
+                ),
+                size=self._driver.size,
+                group_limit=ask(cuda.MAX_THREADS_PER_BLOCK),
+                units=ask(cuda.MULTIPROCESSOR_COUNT),
+                local_bytes=ask(cuda.MAX_SHARED_MEMORY_PER_BLOCK) - 256,  # alignment takes a little
+                threads=threads,
+                memory=memory,
+                tune=tune,
+            )
+
+    def describe(self) -> str:
+        return (
+            f"CUDA, {self._driver.name} (sm_{self._architecture}, {self._driver.library}, "
+            f"{self._compiler.name}), {size_text(self.capacity)}"
+            + ", mixed precision"
+            * (self.precision == "mixed")
+        )
+
+    def active(self) -> AbstractContextManager[None]:
+        _require_same_process()
+        return self._driver.active()
+
+    @contextmanager
+    def in_user_code(self) -> Iterator[None]:
+        with self.active(), ExitStack() as scope:
+            self._user_scopes.append(scope)
+            scope.callback(self._user_scopes.pop)
+            if "pycuda.driver" in sys.modules:
+                self._enter_pycuda()
+            yield
+
+    def _enter_pycuda(self) -> None:
+        """pycuda keeps its own stack of contexts, so it has to be told about ours."""
+        if not self._user_scopes:
+            raise WorkflowError(
+                "a CUDADevice's `view` and `stream` are for cuda_init and cuda_run."
+            )
+        self._user_scopes[-1].enter_context(self._pycuda.active())
+
+    @functools.cached_property
+    def _pycuda(self) -> cuda.Driver:
+        return (
+            self._driver
+            if self._driver.library == "pycuda"
+            else _open_driver("pycuda", self._index)
+        )
+
+    @functools.cached_property
+    def _pycuda_stream(self) -> Any:
+        """pycuda cannot wrap another library's stream, so this device moves to one of pycuda's."""
+        self.finish()
+        stream = self._pycuda.stream()
+        self._stream = self._driver.adopt(stream)
+        return stream
+
+    @property
+    def stream(self) -> Any:
+        """The `pycuda.driver.Stream` that all of this device's work goes on."""
+        self._enter_pycuda()
+        return self._pycuda_stream
+
+    def view(self, array: Array) -> Any:
+        """A `pycuda.gpuarray.GPUArray` on the array's own memory."""
+        self._enter_pycuda()
+        from pycuda.gpuarray import GPUArray
+
+        buffer = self.buffer_of(array)
+        return GPUArray(array.shape, array.dtype, gpudata=np.uintp(int(buffer.handle)), base=buffer)
+
+    def _allocate(self, nbytes: int) -> Any:
+        return self._driver.allocate(nbytes)
+
+    def upload(self, host: Host, buffer: Buffer) -> None:
+        if host.nbytes:
+            with self.active():
+                self._driver.copy_in(int(buffer.handle), host, self._stream)
+                self._driver.finish(self._stream)
+
+    def download(self, buffer: Buffer, host: Host) -> None:
+        if host.nbytes:
+            with self.active():
+                self._driver.copy_out(host, int(buffer.handle), self._stream)
+                self._driver.finish(self._stream)
+
+    def finish(self) -> None:
+        with self.active():
+            self._driver.finish(self._stream)
+
+    def _image(self, source: str, options: Sequence[str]) -> bytes:
+        key = cache_key(self.identity, options, source)
+        return recall(SHELF, key) or remember(
+            SHELF, key, self._compiler.compile(source, self._architecture, options)
+        )
+
+    def _compile(self, routines: Sequence[Routine]) -> list[Function]:
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            try:
+                images = list(pool.map(lambda x: self._image(HEAD + x.text, OPTIONS), routines))
+            except CompileError as log:
+                raise DeviceError(f"a CUDA kernel does not compile. The log:\n{log}") from log
+        return [self._finder(image)(x.name) for x, image in zip(routines, images, strict=True)]
+
+    def _compile_users(self, source: str) -> Callable[[str], Function]:
+        try:
+            return self._finder(self._image(prelude.CUDA + source, ()))
+        except CompileError as log:
+            raise WorkflowError(f"a CUDA kernel does not compile. The log:\n{log}") from log
+
+    def _finder(self, image: bytes) -> Callable[[str], Function]:
+        with self.active():
+            module = self._driver.load(image)
+
+        def find(name: str) -> Function:
+            if name.encode() + b"\0" not in image and name.encode() + b"(" not in image:
+                raise WorkflowError(
+                    f'the source has no kernel {name} that is KERNEL, or extern "C".'
+                )
+            with self.active():
+                return Function(name, *self._driver.function(module, name))
+
+        return find
+
+    def bind(self, call: Call, buffers: Mapping[Array, Buffer]) -> Bound:
+        packed = b""
+        for arg in call.args:
+            value = np.uint64(int(buffers[arg].handle)) if isinstance(arg, Array) else arg
+            packed += bytes(-len(packed) % value.itemsize) + value.tobytes()
+        grid, block = ([*axes, 1, 1][:3] for axes in (call.groups, call.group))
+        launch = self._driver.launcher(call.function.handle, grid, block, packed)
+
+        def queue(stream: Any = None) -> None:
+            launch(self._stream if stream is None else stream)
+
+        return queue
+
+    def graph(self, launches: Sequence[Bound]) -> Callable[[], object] | None:
+        graph = self._driver.graph(launches)
+        return None if graph is None else lambda: graph(self._stream)
+
+    def timed(self, launches: Sequence[Bound]) -> list[float]:
+        driver = self._driver
+        events = [driver.event() for _ in range(len(launches) + 1)]
+        driver.record(events[0], self._stream)
+        for launch, event in zip(launches, events[1:], strict=True):
+            launch()
+            driver.record(event, self._stream)
+        driver.wait(events[-1])
+        return [driver.seconds(start, end) for start, end in itertools.pairwise(events)]
+
+    def slot(self, buffer: Buffer) -> Slot:
+        return _Slot(self, buffer)
+
+    @functools.cached_property
+    def _copy_stream(self) -> Any:
+        return self._driver.stream(cuda.STREAM_NON_BLOCKING)
+
+
+class _Slot(Slot):
+    def __init__(self, device: CUDADevice, spare: Buffer) -> None:
+        self._device, self._driver, self._spare = device, device._driver, spare
+        self.host = self._driver.allocate_locked(spare.nbytes)
+        self._arrived, self._placed = (self._driver.event(cuda.EVENT_DISABLE_TIMING) for _ in "ab")
+
+    def wait(self) -> None:
+        self._driver.wait(self._arrived)
+        self._driver.wait(self._placed)
+
+    def send(self, nbytes: int, pieces: Sequence[tuple[int, int, Buffer]]) -> None:
+        driver, spare = self._driver, int(self._spare.handle)
+        stream, copy_stream = self._device._stream, self._device._copy_stream
+        driver.copy_in(spare, self.host[:nbytes], copy_stream)
+        driver.record(self._arrived, copy_stream)
+        driver.wait(self._arrived, stream)
+        for start, length, target in pieces:
+            driver.copy(int(target.handle), spare + start, length, stream)
+        driver.record(self._placed, stream)

@@ -1,0 +1,179 @@
+"""The CUDA driver through NVIDIA's `cuda-bindings`, which comes as a wheel and has graphs."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import __version__ as bindings_version
+from cuda.bindings import driver as cu
+
+from ..array import Host
+from ..errors import DeviceError, InputError, NoSuchDevice, OutOfDeviceMemory
+from .cuda_driver import STREAM_NON_BLOCKING, Driver, Queued
+
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    status, *values = function(*args)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        text = f"{function.__name__} gave {status.name}"
+        if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise OutOfDeviceMemory(f"CUDA is out of memory: {text}.")
+        raise DeviceError(f"CUDA failed: {text}.")
+    return values[0] if values else None
+
+
+class _Owned:
+    def __init__(self, handle: Any, keeps: object = None) -> None:
+        self.handle, self._keeps = handle, keeps
+
+    def __int__(self) -> int:
+        return int(self.handle)
+
+
+def _release(process: int, context: Any, free: Callable[[Any], Any], handle: Any) -> None:
+    """A failure here has no one to go to, and the next call will meet it too."""
+    if os.getpid() == process and cu.cuCtxPushCurrent(context)[0] == cu.CUresult.CUDA_SUCCESS:
+        free(handle)
+        cu.cuCtxPopCurrent()
+
+
+class BindingsDriver(Driver):
+    library = "cuda-bindings"
+
+    def __init__(self, index: int) -> None:
+        (status,) = cu.cuInit(0)
+        if status != cu.CUresult.CUDA_SUCCESS:
+            raise NoSuchDevice(
+                f"NVIDIA's driver did not start ({status.name}). See what `nvidia-smi` says, "
+                "and that CUDA_VISIBLE_DEVICES hides no GPU.",
+                hardware_present=status != cu.CUresult.CUDA_ERROR_NO_DEVICE,
+            )
+        self.version, self.count = _call(cu.cuDriverGetVersion), _call(cu.cuDeviceGetCount)
+        if self.version // 1000 < int(bindings_version.split(".")[0]):
+            raise NoSuchDevice(
+                f"NVIDIA's driver supports CUDA {self.version // 1000}, and cuda-bindings is "
+                f"{bindings_version}. Update the driver, or install Mokosh's `cuda12` extra.",
+                hardware_present=True,
+            )
+        if not 0 <= index < self.count:
+            raise InputError(f"there is no CUDA device {index}. `mokosh devices` lists them.")
+        self._device = _call(cu.cuDeviceGet, index)
+        self.name = _call(cu.cuDeviceGetName, 256, self._device).split(b"\0")[0].decode()
+        self.size = _call(cu.cuDeviceTotalMem, self._device)
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, self._device)
+
+    def _own(self, handle: Any, free: Callable[[Any], Any], keeps: object = None) -> _Owned:
+        owned = _Owned(handle, keeps)
+        weakref.finalize(owned, _release, os.getpid(), self._context, free, handle).atexit = False
+        return owned
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        _call(cu.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def attribute(self, number: int) -> int:
+        return int(_call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute(number), self._device))
+
+    def allocate(self, nbytes: int) -> _Owned:
+        return self._own(_call(cu.cuMemAlloc, nbytes), cu.cuMemFree)
+
+    def allocate_locked(self, nbytes: int) -> Host:
+        owned = self._own(_call(cu.cuMemHostAlloc, nbytes, 0), cu.cuMemFreeHost)
+        memory = (ctypes.c_uint8 * nbytes).from_address(int(owned))
+        memory.owner = owned  # type: ignore[attr-defined]
+        return np.asarray(memoryview(memory).cast("B"))
+
+    def copy_in(self, address: int, host: Host, stream: _Owned) -> None:
+        _call(cu.cuMemcpyHtoDAsync, address, host.ctypes.data, host.nbytes, stream.handle)
+
+    def copy_out(self, host: Host, address: int, stream: _Owned) -> None:
+        _call(cu.cuMemcpyDtoHAsync, host.ctypes.data, address, host.nbytes, stream.handle)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: _Owned) -> None:
+        _call(cu.cuMemcpyDtoDAsync, target, source, nbytes, stream.handle)
+
+    def stream(self, flags: int = 0) -> _Owned:
+        return self._own(_call(cu.cuStreamCreate, flags), cu.cuStreamDestroy)
+
+    def adopt(self, stream: Any) -> _Owned:
+        return _Owned(cu.CUstream(stream.handle), stream)
+
+    def finish(self, stream: _Owned) -> None:
+        _call(cu.cuStreamSynchronize, stream.handle)
+
+    def event(self, flags: int = 0) -> _Owned:
+        return self._own(_call(cu.cuEventCreate, flags), cu.cuEventDestroy)
+
+    def record(self, event: _Owned, stream: _Owned) -> None:
+        _call(cu.cuEventRecord, event.handle, stream.handle)
+
+    def wait(self, event: _Owned, stream: _Owned | None = None) -> None:
+        if stream is None:
+            _call(cu.cuEventSynchronize, event.handle)
+        else:
+            _call(cu.cuStreamWaitEvent, stream.handle, event.handle, 0)
+
+    def seconds(self, start: _Owned, end: _Owned) -> float:
+        return float(_call(cu.cuEventElapsedTime, start.handle, end.handle)) * 1e-3
+
+    def load(self, image: bytes) -> _Owned:
+        return self._own(_call(cu.cuModuleLoadData, image), cu.cuModuleUnload)
+
+    def function(self, module: _Owned, name: str) -> tuple[_Owned, int]:
+        function = _call(cu.cuModuleGetFunction, module.handle, name.encode())
+        most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        return _Owned(function, module), _call(cu.cuFuncGetAttribute, most, function)
+
+    def launcher(
+        self, function: _Owned, grid: Sequence[int], block: Sequence[int], args: bytes
+    ) -> Queued:
+        packed, size = ctypes.create_string_buffer(args), ctypes.c_size_t(len(args))
+        words = (
+            _BUFFER_POINTER,
+            ctypes.addressof(packed),
+            _BUFFER_SIZE,
+            ctypes.addressof(size),
+            _END,
+        )
+        extra = _Owned((ctypes.c_void_p * len(words))(*words), (packed, size))
+
+        def launch(stream: _Owned) -> None:
+            address = ctypes.addressof(extra.handle)
+            _call(cu.cuLaunchKernel, function.handle, *grid, *block, 0, stream.handle, 0, address)
+
+        return launch
+
+    def graph(self, launches: Sequence[Queued]) -> Queued:
+        # On a stream of its own, with no finalizer running: a free would spoil the capture.
+        stream, collecting = self.stream(STREAM_NON_BLOCKING), gc.isenabled()
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        gc.disable()
+        try:
+            _call(cu.cuStreamBeginCapture, stream.handle, mode)
+            try:
+                for launch in launches:
+                    launch(stream)
+            except BaseException:
+                cu.cuStreamEndCapture(stream.handle)
+                raise
+            captured = self._own(_call(cu.cuStreamEndCapture, stream.handle), cu.cuGraphDestroy)
+        finally:
+            if collecting:
+                gc.enable()
+        ready = self._own(
+            _call(cu.cuGraphInstantiate, captured.handle, 0), cu.cuGraphExecDestroy, launches
+        )
+        return lambda stream: _call(cu.cuGraphLaunch, ready.handle, stream.handle)

@@ -1,0 +1,104 @@
+"""CUDA C++ to machine code, by NVRTC; or, for pycuda alone, by nvcc. Neither needs a GPU."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import DeviceError, NoSuchDevice
+
+
+class CompileError(DeviceError):
+    """Its text is the compiler's log."""
+
+
+class Compiler(ABC):
+    """`name` carries its version. It knows the `architectures`, such as 90 for sm_90."""
+
+    name: str
+    architectures: Sequence[int]
+
+    def compile(self, source: str, architecture: int, options: Sequence[str] = ()) -> bytes:
+        """A cubin; or, for a GPU newer than the compiler, PTX for the driver to finish."""
+        known = max(known for known in self.architectures if known <= architecture)
+        return self._compile(source, known, options, ptx=known != architecture)
+
+    @abstractmethod
+    def _compile(
+        self, source: str, architecture: int, options: Sequence[str], *, ptx: bool
+    ) -> bytes: ...
+
+
+class Nvrtc(Compiler):
+    def __init__(self) -> None:
+        from cuda.bindings import nvrtc
+
+        self._nvrtc = nvrtc
+        self.name = "NVRTC {}.{}".format(*self._call("Version"))
+        (self.architectures,) = self._call("GetSupportedArchs")
+
+    def _call(self, name: str, *args: Any) -> list[Any]:
+        status, *values = getattr(self._nvrtc, f"nvrtc{name}")(*args)
+        if status:
+            raise DeviceError(f"nvrtc{name} gave {status.name}.")
+        return list(values)
+
+    def _get(self, what: str, program: Any) -> bytes:
+        data = bytes(*self._call(f"Get{what}Size", program))
+        self._call(f"Get{what}", program, data)  # fills it in
+        return data
+
+    def _compile(
+        self, source: str, architecture: int, options: Sequence[str], *, ptx: bool
+    ) -> bytes:
+        flags = [f"-arch={'compute' if ptx else 'sm'}_{architecture}", *options]
+        (program,) = self._call("CreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+        try:
+            try:
+                self._call("CompileProgram", program, len(flags), [x.encode() for x in flags])
+            except DeviceError as error:
+                log = self._get("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
+                raise CompileError(log or str(error)) from error
+            return self._get("PTX" if ptx else "CUBIN", program)
+        finally:
+            self._call("DestroyProgram", program)
+
+
+class Nvcc(Compiler):
+    def __init__(self, program: str) -> None:
+        self._program = program
+        self.name = f"nvcc {self._run('--version').split('release ')[-1].split(',')[0]}"
+        codes = (code.removeprefix("sm_") for code in self._run("--list-gpu-code").split())
+        self.architectures = [int(code) for code in codes if code.isdigit()]
+
+    def _run(self, *args: str, folder: str | None = None) -> str:
+        done = subprocess.run([self._program, *args], capture_output=True, text=True, cwd=folder)
+        if done.returncode:
+            raise CompileError(done.stdout + done.stderr)
+        return done.stdout
+
+    def _compile(
+        self, source: str, architecture: int, options: Sequence[str], *, ptx: bool
+    ) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "kernel.cu").write_text(source, "utf-8")
+            flags = ["--ptx" if ptx else "--cubin", f"-arch=sm_{architecture}", *options]
+            self._run(*flags, "-o", "image", "kernel.cu", folder=folder)
+            return Path(folder, "image").read_bytes() + b"\0" * ptx
+
+
+def find_compiler() -> Compiler:
+    try:
+        return Nvrtc()
+    except (ImportError, RuntimeError, OSError) as error:  # its library loads at the first call
+        if nvcc := shutil.which("nvcc"):
+            return Nvcc(nvcc)
+        raise NoSuchDevice(
+            "there is neither NVRTC nor an nvcc on the PATH. Install Mokosh's `cuda` extra.",
+            hardware_present=True,
+        ) from error

@@ -1,0 +1,95 @@
+"""The few calls of CUDA's driver that a CUDADevice makes. Two libraries provide them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from ..array import Host
+
+# Numbers from cuda.h.
+MAX_THREADS_PER_BLOCK, MAX_SHARED_MEMORY_PER_BLOCK, MULTIPROCESSOR_COUNT = 1, 8, 16
+COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
+STREAM_NON_BLOCKING, EVENT_DISABLE_TIMING = 1, 2
+
+Queued = Callable[[Any], object]
+"""Puts work on the stream that it is given."""
+
+
+class Driver(ABC):
+    """Works in a device's primary context, which other libraries in the process share.
+
+    Memory, modules, streams and events are freed when nothing refers to them. `int(memory)` is
+    its address. Calls that take a stream do not wait.
+
+    Attributes:
+        version: The newest CUDA that the driver supports, as 1000 * major + 10 * minor.
+    """
+
+    library: ClassVar[str]
+    count: int
+    version: int
+    name: str
+    size: int
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[None]:
+        """Makes the context current. Failures inside are `OutOfDeviceMemory` or `DeviceError`."""
+
+    @abstractmethod
+    def attribute(self, number: int) -> int: ...
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any: ...
+
+    @abstractmethod
+    def allocate_locked(self, nbytes: int) -> Host: ...
+
+    @abstractmethod
+    def copy_in(self, address: int, host: Host, stream: Any) -> None: ...
+
+    @abstractmethod
+    def copy_out(self, host: Host, address: int, stream: Any) -> None: ...
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int, stream: Any) -> None: ...
+
+    @abstractmethod
+    def stream(self, flags: int = 0) -> Any: ...
+
+    @abstractmethod
+    def adopt(self, stream: Any) -> Any:
+        """A pycuda stream, as one of this driver's."""
+
+    @abstractmethod
+    def finish(self, stream: Any) -> None: ...
+
+    @abstractmethod
+    def event(self, flags: int = 0) -> Any: ...
+
+    @abstractmethod
+    def record(self, event: Any, stream: Any) -> None: ...
+
+    @abstractmethod
+    def wait(self, event: Any, stream: Any = None) -> None:
+        """Make `stream` wait for the event; with none, wait for it here."""
+
+    @abstractmethod
+    def seconds(self, start: Any, end: Any) -> float: ...
+
+    @abstractmethod
+    def load(self, image: bytes) -> Any: ...
+
+    @abstractmethod
+    def function(self, module: Any, name: str) -> tuple[Any, int]:
+        """A kernel, which keeps its module alive, and the largest block that it can run in."""
+
+    @abstractmethod
+    def launcher(
+        self, function: Any, grid: Sequence[int], block: Sequence[int], args: bytes
+    ) -> Queued: ...
+
+    def graph(self, launches: Sequence[Queued]) -> Queued | None:
+        return None

@@ -1,0 +1,201 @@
+"""What the OpenCL and CUDA devices share: counting memory, and turning ops into launches."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+from ..array import Array, Host
+from ..cpu.device import thread_count
+from ..device import Device, Launch, Tape, UserKernel
+from ..errors import DeviceError, OutOfDeviceMemory, WorkflowError
+from ..graph import Op
+from ..sizes import parse_size, size_text
+from .calls import Bound, Call, Function
+from .merging import merge
+from .source import MOST_THREADS, GpuKernel, GpuTarget, Routine
+from .staging import Slot, Staging
+from .tape import GpuTape
+from .tuning import Tuner
+from .user_kernel import KernelCall, SourceKernel, with_defines
+
+
+class Buffer:
+    """Device memory, counted for as long as anything refers to it. `handle` is the driver's."""
+
+    def __init__(self, handle: Any, nbytes: int) -> None:
+        self.handle, self.nbytes = handle, nbytes
+
+
+class GpuDevice(Device):
+    """A device that compiles source. A subclass makes the driver's calls, inside `active`.
+
+    Attributes:
+        capacity: The most that may be allocated. It is enforced here, since some runtimes never
+            refuse; `used` is what is allocated now.
+        identity: All that a compiled binary or a tuning depends on, besides its source.
+    """
+
+    slices_buffers = False  # OpenCL's sub-buffers are unreliable, and one arena may be too large
+
+    def __init__(
+        self,
+        *,
+        identity: Sequence[object],
+        size: int,
+        group_limit: int,
+        units: int,
+        local_bytes: int,
+        threads: int | None,
+        memory: int | str | None,
+        tune: bool,
+    ) -> None:
+        self.identity, self.threads, self.group_limit = identity, thread_count(threads), group_limit
+        self.capacity = size if memory is None else min(size, parse_size("memory", memory))
+        self.used = 0
+        group = min(MOST_THREADS, 1 << group_limit.bit_length() - 1)
+        self.target = GpuTarget(group, units, local_bytes, self.precision == "mixed")
+        if tune:
+            self.target = replace(self.target, choose=Tuner(self).choose)
+        self._functions: dict[str, Function] = {}
+        self._user_kernels: dict[str, UserKernel] = {}
+        self._staging = Staging(self)
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[None]:
+        """Makes the driver ready to be called, and turns its errors into ours."""
+
+    @abstractmethod
+    def _allocate(self, nbytes: int) -> Any:
+        """A handle, which frees its memory when nothing refers to it."""
+
+    @abstractmethod
+    def _compile(self, routines: Sequence[Routine]) -> list[Function]: ...
+
+    @abstractmethod
+    def _compile_users(self, source: str) -> Callable[[str], Function]:
+        """Compile a unit's own source. The result finds its kernels by name."""
+
+    @abstractmethod
+    def bind(self, call: Call, buffers: Mapping[Array, Buffer]) -> Bound:
+        """A function that queues one launch, and does not wait for it."""
+
+    @abstractmethod
+    def timed(self, launches: Sequence[Bound]) -> list[float]:
+        """Run each once, and return its seconds by the device's clock."""
+
+    @abstractmethod
+    def slot(self, buffer: Buffer) -> Slot:
+        """Page-locked host memory to go with `buffer`."""
+
+    def graph(self, launches: Sequence[Bound]) -> Callable[[], object] | None:
+        """One call that queues all of `launches`, if the driver has such a thing."""
+        return None
+
+    def in_user_code(self) -> AbstractContextManager[None]:
+        return self.active()
+
+    def allocate(self, nbytes: int) -> Buffer:
+        if self.used + nbytes > self.capacity:
+            gc.collect()  # finished workflows hold their buffers in reference cycles
+        try:
+            if self.used + nbytes > self.capacity:
+                raise OutOfDeviceMemory()
+            with self.active():
+                buffer = Buffer(self._allocate(max(nbytes, 1)), nbytes)
+        except OutOfDeviceMemory as error:
+            raise OutOfDeviceMemory(
+                f"the {self.backend} device has no room for {size_text(nbytes)} more, with "
+                f"{size_text(self.used)} of {size_text(self.capacity)} in use"
+                + f" ({str(error).rstrip('.')})" * bool(str(error))
+                + "."
+            ) from error.__cause__
+        self.used += nbytes
+        weakref.finalize(buffer, self._forget, nbytes).atexit = False
+        return buffer
+
+    def _forget(self, nbytes: int) -> None:
+        self.used -= nbytes
+
+    def slice(self, buffer: Buffer, offset: int, nbytes: int) -> Buffer:
+        raise DeviceError(f"the {self.backend} device does not slice its buffers.")
+
+    def upload_all(self, copies: Sequence[tuple[Host, Buffer]]) -> None:
+        if not self._staging.send(copies):
+            super().upload_all(copies)
+
+    def runs(self, op: Op) -> bool:
+        return isinstance(op, KernelCall) or type(op).gpu is not Op.gpu
+
+    def lower(self, op: Op) -> list[Launch]:
+        return self.lower_all([op])
+
+    def lower_all(self, ops: Sequence[Op]) -> list[Launch]:
+        launches = []
+        for own, run in itertools.groupby(ops, lambda op: isinstance(op, KernelCall)):
+            if own:
+                launches += [op.launch() for op in run if isinstance(op, KernelCall)]
+            else:
+                launches += self._lower_built_in(list(run))
+        return launches
+
+    def _lower_built_in(self, ops: Sequence[Op]) -> list[Launch]:
+        while True:
+            owners = {kernel: op.owner for op in ops for kernel in op.gpu(self.target)}
+            routines = merge(list(owners), self.target)
+            calls = self.calls(routines)
+            if all(call.group[0] <= call.function.most_threads for call in calls):
+                return [
+                    Launch(routine.label, routine.arrays, call, owners[routine.stages[0]])
+                    for routine, call in zip(routines, calls, strict=True)
+                ]
+            # A kernel that needs many registers may allow a smaller group than the device does.
+            if self.target.threads == 1:
+                raise DeviceError(f"{self.describe()} allows no group size for a kernel.")
+            self.target = replace(self.target, threads=self.target.threads // 2)
+
+    def calls(self, routines: Sequence[Routine]) -> list[Call]:
+        """Compile those of `routines` that are new, together."""
+        new = {x.name: x for x in routines if x.name not in self._functions}
+        for routine in new.values():
+            self._require_types(routine.stages)
+        if new:
+            self._functions.update(zip(new, self._compile(list(new.values())), strict=True))
+        return [
+            Call(self._functions[x.name], (x.groups,), (x.threads,), x.arrays) for x in routines
+        ]
+
+    def _require_types(self, kernels: Sequence[GpuKernel]) -> None:
+        for kernel in () if self.has_float64 else kernels:
+            if any(array.dtype == "f8" for array in kernel.arrays.values()) or any(
+                "f64" in line for line in kernel.lines
+            ):
+                raise WorkflowError(
+                    f"{kernel.name} needs float64, which this device lacks: {self.describe()}. "
+                    "Use float32 arrays, or --backend numpy."
+                )
+
+    def record(self, launches: Sequence[Launch]) -> Tape:
+        return GpuTape(launches, self)
+
+    def build_kernel(self, source: Any, defines: Mapping[str, Any]) -> UserKernel:
+        if not isinstance(source, str):
+            return self.host.build_kernel(source, defines)
+        text = with_defines(source, defines)
+        if text not in self._user_kernels:
+            self._user_kernels[text] = SourceKernel(
+                self._compile_users(text), text, self.group_limit
+            )
+        return self._user_kernels[text]
+
+    def buffer_of(self, array: Array) -> Buffer:
+        """For a unit that calls the driver itself: an array's device side, up to date."""
+        array.storage.to_device(self)
+        buffer: Buffer = array.storage.buffer
+        return buffer

@@ -1,0 +1,170 @@
+"""A builder for the text of a GPU kernel, and the facts about a GPU that it is written for."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..array import Array, Storage
+
+MOST_THREADS = 256  # in a group: every vendor's GPUs run this well
+
+Variant = Callable[[], list["GpuKernel"]]
+
+
+def first(variants: Sequence[Variant]) -> list[GpuKernel]:
+    return variants[0]()
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """
+    Attributes:
+        threads: The largest group to use, a power of two.
+        units: How many compute units (multiprocessors) there are.
+        local_bytes: The local (shared) memory that one group may use.
+        tensor_cores: Multiply float32 matrices in bfloat16, with float32 sums.
+        choose: Picks one of several ways to do an op, all of which give the same bits. The
+            likeliest to be fastest comes first.
+    """
+
+    threads: int = MOST_THREADS
+    units: int = 64
+    local_bytes: int = 32 * 1024
+    tensor_cores: bool = False
+    choose: Callable[[Sequence[Variant]], list[GpuKernel]] = first
+
+
+def c_type(dtype: DTypeLike, lanes: int = 1) -> str:
+    """The prelude's name for a type, or for a vector of two or four. A bool is a byte, 0 or 1."""
+    kind = np.dtype(dtype)
+    return f"{kind.kind.replace('b', 'u')}{8 * kind.itemsize}{f'x{lanes}' * (lanes > 1)}"
+
+
+class GpuKernel:
+    """The work of `groups` groups of `threads` threads.
+
+    Its lines see `group`, `lane` (the thread's number in its group) and the unsigned type `idx`,
+    which is wide enough for any of its arrays, and for `reach`.
+
+    Attributes:
+        small: It is one group with little to do, and may share a launch with others like it.
+    """
+
+    def __init__(
+        self, name: str, threads: int, groups: int, *, small: bool = False, reach: int = 0
+    ) -> None:
+        self.name, self.threads, self.groups, self.small = name, threads, groups, small
+        self.reach = max(reach, groups * threads)
+        self.arrays: dict[Storage, Array] = {}
+        self.written: set[Storage] = set()
+        self.locals: list[tuple[np.dtype[np.generic], int]] = []
+        self.lines: list[str] = []
+        self._depth = 2
+
+    @property
+    def local_bytes(self) -> int:
+        return sum(dtype.itemsize * count for dtype, count in self.locals)
+
+    def pointer(self, array: Array, *, write: bool = False) -> str:
+        self.arrays.setdefault(array.storage, array)
+        if write:
+            self.written.add(array.storage)
+        return f"p{list(self.arrays).index(array.storage)}"
+
+    def local(self, dtype: DTypeLike, count: int) -> str:
+        """A new array in local memory, aligned for vectors."""
+        self.locals.append((np.dtype(dtype), count))
+        return f"s{len(self.locals) - 1}"
+
+    def add(self, *lines: str) -> None:
+        self.lines += ["  " * self._depth + line for line in lines]
+
+    def let(self, kind: str, value: str) -> str:
+        """A new constant."""
+        name = f"v{len(self.lines)}"
+        self.add(f"const {kind} {name} = {value};")
+        return name
+
+    @contextmanager
+    def block(self, head: str = "") -> Iterator[None]:
+        self.add(f"{head} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.add("}")
+
+    @contextmanager
+    def when(self, *conditions: str) -> Iterator[None]:
+        """A block that runs if all the conditions hold. Empty ones are left out."""
+        joined = " && ".join(filter(None, conditions))
+        with self.block(joined and f"if ({joined})"):
+            yield
+
+    @contextmanager
+    def unrolled(self, name: str, count: int) -> Iterator[None]:
+        with self.block(f"UNROLL for (idx {name} = 0; {name} < {count}; {name}++)"):
+            yield
+
+    def conflicts(self, other: GpuKernel) -> bool:
+        return bool(self.written & other.arrays.keys() or other.written & self.arrays.keys())
+
+
+class Routine:
+    """What one launch runs: a kernel, or small ones in turn with barriers where they need them."""
+
+    def __init__(self, *stages: GpuKernel) -> None:
+        self.stages, self.threads, self.groups = stages, stages[0].threads, stages[0].groups
+        self.arrays = list({s: a for x in stages for s, a in x.arrays.items()}.values())
+        self.label = stages[0].name + f"_and_{len(stages) - 1}" * (len(stages) > 1)
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The function's name. Equal names mean equal text."""
+        return f"{self.label}_{hashlib.sha256(self._rest.encode()).hexdigest()[:16]}"
+
+    @property
+    def text(self) -> str:
+        return f"KERNEL void THREADS({self.threads}) {self.name}{self._rest}"
+
+    @functools.cached_property
+    def _rest(self) -> str:
+        written = {storage for stage in self.stages for storage in stage.written}
+        numbers = {array.storage: number for number, array in enumerate(self.arrays)}
+
+        def pointer(array: Array) -> str:
+            return f"GLOBAL {'const ' * (array.storage not in written)}{c_type(array.dtype)} *"
+
+        # `restrict` would let a compiler move a load across the barrier between two stages.
+        shared = written if len(self.stages) > 1 else ()
+        parameters = [
+            f"{pointer(array)}{'RESTRICT ' * (array.storage not in shared)}a{number}"
+            for number, array in enumerate(self.arrays)
+        ]
+        group = "GROUP_ID(0)" if self.groups > 1 else "0"
+        head, body, pending = [], [], list[GpuKernel]()
+        for at, stage in enumerate(self.stages):
+            if any(stage.conflicts(earlier) for earlier in pending):
+                body.append("  BARRIER;")
+                pending.clear()
+            pending.append(stage)
+            reach = max(stage.reach, *(array.size for array in stage.arrays.values()))
+            body += [
+                f"  {{  // {stage.name}",
+                f"    typedef {'u32' if reach < 2**31 else 'u64'} idx;",
+                f"    const idx lane = LOCAL_ID(0), group = {group};",
+            ]
+            for number, array in enumerate(stage.arrays.values()):
+                body.append(f"    {pointer(array)}p{number} = a{numbers[array.storage]};")
+            for number, (dtype, count) in enumerate(stage.locals):
+                head.append(f"  SHARED {c_type(dtype)} ALIGNED l{at}_{number}[{count}];")
+                body.append(f"    LOCAL {c_type(dtype)} *s{number} = l{at}_{number};")
+            body += [*stage.lines, "  }"]
+        comment = f"// {self.groups} groups of {self.threads}"
+        return "\n".join([f"({', '.join(parameters)}) {{  {comment}", *head, *body, "}", ""])

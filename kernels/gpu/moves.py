@@ -1,0 +1,86 @@
+"""Kernels that move values about: rows picked by index, and transposes."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from mokosh.engine import Array
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget, c_type
+from mokosh.engine.integers import ceil_div
+
+from ..expr import Formula
+from .pointwise import named, read, store, sweep, touched
+from .space import Space, offset, strides
+
+SIDE = 32  # of a transposed tile: a warp reads or writes one whole row of it
+
+
+def take_kernel(
+    target: GpuTarget, parts: Sequence[Array], indices: Array, formula: Formula
+) -> GpuKernel:
+    """`parts` hold the source's rows, one part after another."""
+    shape, dtype = formula[0][0].shape, parts[0].dtype
+    space, width = Space.matrix(shape, 1), math.prod(shape[1:])
+    lanes = space.lanes(touched(formula))
+    last = sum(part.shape[0] for part in parts) - 1
+    with sweep(named("take", shape), target, math.prod(shape), lanes) as kernel:
+        kernel.add(f"const idx row = element / {width}, column = element % {width};")
+        index = kernel.let(c_type(indices.dtype), f"{kernel.pointer(indices)}[row]")
+        most = f"(u64){last}"
+        kernel.add(f"u64 pick = {index} <= 0 ? 0 : (u64){index} < {most} ? (u64){index} : {most};")
+        kernel.add(f"GLOBAL const {c_type(dtype)} *source = {kernel.pointer(parts[0])};")
+        if len(parts) > 1:
+            kernel.add("const u64 whole = pick;")
+        start = 0
+        for before, part in itertools.pairwise(parts):
+            start += before.shape[0]
+            with kernel.when(f"whole >= {start}"):
+                kernel.add(f"source = {kernel.pointer(part)};", f"pick = whole - {start};")
+        values = read(kernel, f"source + (idx)pick * {width} + column", dtype, lanes)
+        store(kernel, formula, space, lanes, values)
+    return kernel
+
+
+def transpose_kernel(
+    target: GpuTarget, x: Array, axes: Sequence[int], formula: Formula
+) -> GpuKernel:
+    shape = formula[0][0].shape
+    steps = [strides(x.shape, x.shape)[axis] for axis in axes]
+    long = [at for at, length in enumerate(shape) if length > 1]
+    if long and steps[long[-1]] > 1 and min(shape[long[-1]], shape[steps.index(1)]) >= SIDE // 4:
+        return _through_tiles(target, x, steps, steps.index(1), long[-1], formula)
+    with sweep(named("transpose", shape), target, x.size, 1) as kernel:
+        value = read(kernel, f"{kernel.pointer(x)} + {offset('element', shape, steps)}", x.dtype, 1)
+        store(kernel, formula, Space.flat(shape, "element"), 1, value)
+    return kernel
+
+
+def _through_tiles(
+    target: GpuTarget, x: Array, steps: Sequence[int], down: int, across: int, formula: Formula
+) -> GpuKernel:
+    """Reads run along the result's axis `down`, and writes along its axis `across`."""
+    shape = formula[0][0].shape
+    others = [at for at in range(len(shape)) if at not in (down, across)]
+    rows, columns = ceil_div(shape[down], SIDE), ceil_div(shape[across], SIDE)
+    groups = rows * columns * math.prod(shape[at] for at in others)
+    kernel = GpuKernel(named("transpose", shape), target.threads, groups)
+    tile = kernel.local(x.dtype, SIDE * (SIDE + 1))  # the odd pitch spreads a column over the banks
+    kernel.add(
+        f"const idx left = group % {columns} * {SIDE}, top = group / {columns} % {rows} * {SIDE};",
+        f"const idx rest = group / {rows * columns};",
+    )
+    start = offset("rest", [shape[at] for at in others], [steps[at] for at in others])
+    for reading, (i, j) in ((True, "%/"), (False, "/%")):
+        with kernel.block(f"for (idx at = lane; at < {SIDE * SIDE}; at += {target.threads})"):
+            kernel.add(f"const idx row = top + at {i} {SIDE}, column = left + at {j} {SIDE};")
+            cell = f"{tile}[at {i} {SIDE} * {SIDE + 1} + at {j} {SIDE}]"
+            with kernel.when(f"row < {shape[down]}", f"column < {shape[across]}"):
+                if reading:
+                    place = f"{start} + row + column * {steps[across]}"
+                    kernel.add(f"{cell} = {kernel.pointer(x)}[{place}];")
+                else:
+                    space = Space(shape, rest=others, row=[down], column=[across])
+                    store(kernel, formula, space, 1, [cell])
+        if reading:
+            kernel.add("LOCAL_BARRIER;")
+    return kernel

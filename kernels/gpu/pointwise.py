@@ -1,0 +1,169 @@
+"""Writes expressions and formulas into a kernel, for a few neighbouring elements at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mokosh.engine import Array
+from mokosh.engine.array import Shape
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget, c_type
+from mokosh.engine.integers import ceil_div
+
+from ..expr import Expr, Formula, loads, nodes
+from .space import Space
+
+Lanes = Sequence[str]
+"""The C expression for each element of a vector."""
+
+SMALL_TURNS = 4  # up to this many turns of one group take less time than a launch
+MOST_GROUPS_A_UNIT = 64
+
+_CALLS = {name: f"{name}({{0}})" for name in "sqrt exp log log1p tanh sin cos erf".split()}  # noqa: SIM905
+_ANY = _CALLS | {
+    "divide": "{0} / {1}",
+    "power": "pow({0}, {1})",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
+    "bitwise_xor": "{0} ^ {1}",
+    "right_shift": "{0} >> {1}",
+    "where": "{0} ? {1} : {2}",
+}
+_FLOAT = _ANY | {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "negative": "-{0}",
+    "abs": "fabs({0})",
+    "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
+}
+# Through an unsigned type {u}, so that an overflow wraps as in numpy, and is not undefined.
+_INTEGER = _ANY | {
+    "add": "({u}){0} + ({u}){1}",
+    "subtract": "({u}){0} - ({u}){1}",
+    "multiply": "({u}){0} * ({u}){1}",
+    "negative": "0 - ({u}){0}",
+    "abs": "{0} > 0 ? ({u}){0} : 0 - ({u}){0}",
+    "maximum": "{0} > {1} ? {0} : {1}",
+    "minimum": "{0} < {1} ? {0} : {1}",
+}
+
+
+def call(function: str, dtype: np.dtype[Any], *args: str) -> str:
+    """A function of `Expr`, as C. `dtype` is that of its result; `args` are plain names."""
+    if dtype.kind == "f":
+        return _FLOAT[function].format(*args)
+    unsigned = "u64" if dtype.itemsize == 8 else "u32"
+    return f"({c_type(dtype)})({_INTEGER[function].format(*args, u=unsigned)})"
+
+
+def literal(value: float, dtype: np.dtype[Any]) -> str:
+    if dtype.kind != "f":
+        return f"({c_type(dtype)}){int(value) % 256**dtype.itemsize:#x}U"
+    if math.isfinite(value):
+        return f"({float(value)!r}{'f' * (dtype.itemsize == 4)})"
+    return (
+        f"({c_type(dtype)})({'NOT_A_NUMBER' if value != value else '-' * bool(value < 0) + 'INF'})"
+    )
+
+
+def read(
+    kernel: GpuKernel, address: str, dtype: np.dtype[Any], lanes: int, at: str = "GLOBAL"
+) -> Lanes:
+    """Load a vector. `at` is its address space."""
+    kind = c_type(dtype, lanes)
+    name = kernel.let(kind, f"*({at} const {kind} *)({address})")
+    return [name] if lanes == 1 else [f"{name}.{part}" for part in "xyzw"[:lanes]]
+
+
+def write(kernel: GpuKernel, address: str, dtype: Any, values: Lanes, at: str = "GLOBAL") -> None:
+    kind = c_type(dtype, len(values))
+    place = f"*({at} {kind} *)({address})"
+    if len(values) == 1:
+        kernel.add(f"{place} = {values[0]};")
+    else:
+        parts = " ".join(f"t.{part} = {x};" for part, x in zip("xyzw", values, strict=False))
+        kernel.add(f"{{ {kind} t; {parts} {place} = t; }}")
+
+
+def evaluate(
+    kernel: GpuKernel, roots: Sequence[Expr], space: Space, lanes: int, cores: Sequence[Lanes] = ()
+) -> list[Lanes]:
+    """Compute `lanes` elements of each root."""
+    loaded = {}
+    for array in loads(roots):
+        width = 1 if space.is_uniform(array) else lanes
+        address = f"{kernel.pointer(array)} + {space.offset(array)}"
+        loaded[array] = list(read(kernel, address, array.dtype, width)) * (lanes // width)
+    values: dict[Expr, Lanes] = {}
+    for node in nodes(roots):
+        if node.function == "load":
+            values[node] = loaded[node.value]
+        elif node.function == "constant":
+            values[node] = [literal(node.value, node.dtype)] * lanes
+        elif node.function == "core":
+            values[node] = cores[node.value]
+        else:
+            texts = [
+                _text(node, args) for args in zip(*map(values.__getitem__, node.args), strict=True)
+            ]
+            names = {text: kernel.let(c_type(node.dtype), text) for text in dict.fromkeys(texts)}
+            values[node] = [names[text] for text in texts]
+    return [values[root] for root in roots]
+
+
+def _text(node: Expr, args: Sequence[str]) -> str:
+    if node.function != "cast":
+        return call(node.function, node.dtype, *args)
+    return f"{args[0]} != 0" if node.dtype.kind == "b" else f"({c_type(node.dtype)}){args[0]}"
+
+
+def touched(formula: Formula) -> list[Array]:
+    return [*loads(value for _, value in formula), *(target for target, _ in formula)]
+
+
+def store(kernel: GpuKernel, formula: Formula, space: Space, lanes: int, *cores: Lanes) -> None:
+    """Apply a formula to `lanes` elements."""
+    values = evaluate(kernel, [value for _, value in formula], space, lanes, cores)
+    for (target, _), value in zip(formula, values, strict=True):
+        address = f"{kernel.pointer(target, write=True)} + {space.offset(target)}"
+        write(kernel, address, target.dtype, value)
+
+
+def named(kind: str, shape: Shape) -> str:
+    return f"{kind}_{'x'.join(map(str, shape)) or 1}"
+
+
+@contextmanager
+def sweep(
+    name: str,
+    target: GpuTarget,
+    count: int,
+    lanes: int,
+    *,
+    small: bool | None = None,
+    reach: int = 0,
+) -> Iterator[GpuKernel]:
+    """A kernel whose threads share out `count` elements: `element` is the first of `lanes`."""
+    groups = ceil_div(count // lanes, target.threads)
+    small = groups <= SMALL_TURNS if small is None else small
+    groups = 1 if small else min(groups, MOST_GROUPS_A_UNIT * target.units)
+    kernel = GpuKernel(name, target.threads, groups, small=small, reach=reach)
+    start, step = f"(group * {target.threads} + lane) * {lanes}", groups * target.threads * lanes
+    with kernel.block(f"for (idx element = {start}; element < {count}; element += {step})"):
+        yield kernel
+
+
+def map_kernel(target: GpuTarget, shape: Shape, formula: Formula) -> GpuKernel:
+    space = Space.flat(shape, "element")
+    lanes = space.lanes(touched(formula))
+    with sweep(named("map", shape), target, math.prod(shape), lanes) as kernel:
+        store(kernel, formula, space, lanes)
+    return kernel

@@ -1,0 +1,157 @@
+"""The tiled matrix product, which also does convolution and both its gradients.
+
+A group walks along the depth. At each step it puts a tile of each operand into local memory, and
+fetches the next two into registers while it multiplies. Local memory has room for two steps, so
+one barrier a step is enough. The formula is applied to the sums while they are still in registers.
+"""
+
+import functools
+
+from mokosh.engine import Array
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
+from mokosh.engine.graph import result
+from mokosh.engine.integers import ceil_div
+
+from ..expr import Formula, core
+from .operands import Operand
+from .pointwise import Lanes, named, read, store, touched
+from .reduce import join_parts
+from .space import Space
+from .tiles import PlainTiles, TensorTiles
+from .tiling import Problem, Tile, best_tiles
+
+SECTOR = 16  # depths that neighbouring threads fetch: 64 bytes, with few bank conflicts after
+
+
+def product_kernels(
+    kind: str, target: GpuTarget, a: Operand, b: Operand, formula: Formula
+) -> list[GpuKernel]:
+    """Element (i, j) is the sum along the depth of a[i] * b[j]."""
+    dtype = a.array.dtype
+    # Thinner products would fill little of a tensor core's 16 x 8 x 16.
+    mixed = target.tensor_cores and dtype.itemsize == 4 and min(a.outer, b.outer, a.depth) >= 8
+    first, second = ((x.arithmetic + 2) / x.lanes + x.along_depth for x in (a, b))
+    limits = target.threads, target.units, target.local_bytes
+    problem = Problem(a.outer, b.outer, a.depth, dtype.itemsize, (first, second), mixed, *limits)
+
+    def variant(tile: Tile) -> list[GpuKernel]:
+        name = named(kind, (a.outer, b.outer, a.depth))
+        product = _Product(name, a, b, tile, mixed, formula)
+        product.write()
+        if product.parts is None:
+            return [product.kernel]
+        return [product.kernel, *join_parts(target, "sum", [product.parts], formula)]
+
+    return target.choose([functools.partial(variant, tile) for tile in best_tiles(problem)])
+
+
+class _Product:
+    def __init__(
+        self, name: str, a: Operand, b: Operand, tile: Tile, mixed: bool, formula: Formula
+    ) -> None:
+        self.operands, self.tile, self.dtype = (a, b), tile, a.array.dtype
+        self.splits = ceil_div(a.depth, tile.chunk)
+        self.grid = ceil_div(a.outer, tile.rows), ceil_div(b.outer, tile.columns)
+        groups = self.grid[0] * self.grid[1] * self.splits
+        self.kernel = GpuKernel(name, tile.threads, groups, reach=max(a.outer, a.depth))
+        self.inner = (TensorTiles if mixed else PlainTiles)(self.kernel, tile, a, b)
+        self.formula, self.space = formula, Space.matrix(formula[0][0].shape)
+        self.parts: Array | None = None
+        if self.splits > 1:
+            self.parts = result((self.splits, a.outer * b.outer), self.dtype)
+            boxes = self.parts.alias((self.splits, a.outer, b.outer))
+            self.formula = [(boxes, core(self.dtype))]
+            self.space = Space(boxes.shape, split=[0], row=[1], column=[2])
+
+    def write(self) -> None:
+        kernel, tile, (down, across) = self.kernel, self.tile, self.grid
+        depth = self.operands[0].depth
+        kernel.add(
+            f"const idx left = group % {across} * {tile.columns};",
+            f"const idx top = group / {across} % {down} * {tile.rows};",
+            f"const idx split = {f'group / {down * across}' if self.splits > 1 else 0};",
+            f"const idx begin = split * {tile.chunk};",
+            f"const idx end = begin + {tile.chunk} < {depth} ? begin + {tile.chunk} : {depth};",
+        )
+        self.inner.begin()
+        for side, operand in enumerate(self.operands):
+            count = self._turns(side) * operand.lanes
+            kernel.add(f"{self.inner.kind} next{side}[{count}];")
+        self._fetch("begin")
+        with kernel.block(
+            f"for (idx at = begin, turn = 0; at < end; at += {tile.depth}, turn ^= 1)"
+        ):
+            for side in (0, 1):
+                self._put(side)
+            kernel.add("LOCAL_BARRIER;")
+            if min(tile.chunk, depth) > tile.depth:
+                with kernel.when(f"at + {tile.depth} < end"):
+                    self._fetch(f"at + {tile.depth}")
+            self.inner.multiply()
+        self.inner.finish(self.space.lanes(touched(self.formula)), self._store)
+
+    def _extent(self, side: int) -> int:
+        return self.tile.columns if side else self.tile.rows
+
+    def _vectors(self, side: int) -> int:
+        return self._extent(side) * self.tile.depth // self.operands[side].lanes
+
+    def _turns(self, side: int) -> int:
+        return ceil_div(self._vectors(side), self.tile.threads)
+
+    def _place(self, side: int) -> str:
+        """Declare `i` and `k`, this thread's place in an operand's tile at its `n`-th turn.
+
+        Returns the condition on which it has one.
+        """
+        operand, extent, threads = self.operands[side], self._extent(side), self.tile.threads
+        lanes, sector = operand.lanes, min(SECTOR, self.tile.depth)
+
+        def digit(unit: int, base: int) -> str:
+            """Of lane + n * threads. All are powers of two, so the two parts never carry."""
+            return f"(lane / {unit} % {base} + n * {threads} / {unit} % {base})"
+
+        if operand.along_depth:
+            near = sector // lanes
+            i, far = digit(near, extent), digit(near * extent, self.tile.depth // sector)
+            k = f"{digit(1, near)} * {lanes} + {far} * {sector}"
+        else:
+            i, k = f"{digit(1, extent // lanes)} * {lanes}", digit(extent // lanes, self.tile.depth)
+        self.kernel.add(f"const idx i = {i}, k = {k};")
+        return f"lane < {self._vectors(side)}" * (self._vectors(side) < threads)
+
+    def _fetch(self, start: str) -> None:
+        kernel, tile = self.kernel, self.tile
+        for side, operand in enumerate(self.operands):
+            with kernel.unrolled("n", self._turns(side)):
+                present, lanes = self._place(side), operand.lanes
+                kernel.add(
+                    f"const idx outer = {'left' if side else 'top'} + i, depth = {start} + k;"
+                )
+                offset, inside = operand.address("outer", "depth")
+                cells = [f"next{side}[n * {lanes} + {lane}]" for lane in range(lanes)]
+                kernel.add(f"{' = '.join(cells)} = 0;")
+                ragged = operand.outer % self._extent(side) > 0
+                short = operand.depth % tile.depth > 0 or (
+                    self.splits > 1 and tile.chunk % tile.depth > 0
+                )
+                with kernel.when(
+                    present, f"outer < {operand.outer}" * ragged, "depth < end" * short, *inside
+                ):
+                    values = read(
+                        kernel, f"{kernel.pointer(operand.array)} + ({offset})", self.dtype, lanes
+                    )
+                    kernel.add(*(f"{cell} = {x};" for cell, x in zip(cells, values, strict=True)))
+
+    def _put(self, side: int) -> None:
+        lanes = self.operands[side].lanes
+        with self.kernel.unrolled("n", self._turns(side)), self.kernel.when(self._place(side)):
+            self.inner.put(side, [f"next{side}[n * {lanes} + {lane}]" for lane in range(lanes)])
+
+    def _store(self, row: str, column: str, sums: Lanes) -> None:
+        kernel, tile, (a, b) = self.kernel, self.tile, self.operands
+        with kernel.block():
+            kernel.add(f"const idx row = top + {row}, column = left + {column};")
+            below, beside = a.outer % tile.rows > 0, b.outer % tile.columns > 0
+            with kernel.when(f"row < {a.outer}" * below, f"column < {b.outer}" * beside):
+                store(kernel, self.formula, self.space, len(sums), sums)

@@ -1,0 +1,158 @@
+"""Reductions along any axes. Where outputs are few, groups split the work and a second pass
+joins their parts: there are no atomics, so the order of a sum is fixed."""
+
+import math
+from collections.abc import Sequence
+
+from mokosh.engine import Array
+from mokosh.engine.array import Shape
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget, c_type
+from mokosh.engine.graph import result
+from mokosh.engine.integers import ceil_div, power_of_two
+
+from ..expr import Formula, core, load, loads
+from ..reduction import Reduction, identity
+from .pointwise import Lanes, call, evaluate, literal, named, store, sweep, touched
+from .space import Space
+
+SMALL_TERMS = 64  # for each thread of one group: so few take less time than a launch
+SHORT = 16  # one thread adds up this many terms sooner than a barrier could be passed
+LONGEST_RUN = 256  # terms added one after another, for float32's sake
+WARP = 32
+
+_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+
+
+def reduce_kernels(
+    target: GpuTarget, domain: Shape, reduction: Reduction, formula: Formula
+) -> list[GpuKernel]:
+    return _Pass(target, domain, reduction, formula).kernels()
+
+
+def join_parts(
+    target: GpuTarget, kind: str, parts: Sequence[Array], formula: Formula
+) -> list[GpuKernel]:
+    """Reduce arrays of shape (splits, outputs) along their first axis, and apply `formula`."""
+    return reduce_kernels(
+        target, parts[0].shape, Reduction(kind, [*map(load, parts)], (0,)), formula
+    )
+
+
+class _Pass:
+    """In a group, `along` threads share each output, and there are `across` such teams.
+
+    Neighbouring threads, and the lanes of a vector, follow the domain's last axis, whether that
+    is reduced (`by_rows`) or kept: so reads are coalesced either way.
+    """
+
+    def __init__(
+        self, target: GpuTarget, domain: Shape, reduction: Reduction, formula: Formula
+    ) -> None:
+        self.target, self.reduction, self.formula = target, reduction, formula
+        self.name, threads = named(reduction.kind, domain), target.threads
+        kept = [at for at in range(len(domain)) if at not in reduction.axes]
+        self.outputs = math.prod(domain[at] for at in kept)
+        self.length = math.prod(domain) // self.outputs
+        last = max((at for at, length in enumerate(domain) if length > 1), default=-1)
+        self.by_rows = last in reduction.axes
+        self.results = Space.flat(formula[0][0].shape, "element")
+        if self.by_rows:
+            self.terms = Space(domain, element=kept, term=reduction.axes)
+            self.width, self.depth = 1, self.terms.lanes(loads(reduction.values))
+        else:
+            self.terms = Space(domain, term=reduction.axes, element=kept)
+            lanes = self.terms.lanes(loads(reduction.values)), self.results.lanes(touched(formula))
+            self.width, self.depth = min(lanes), 1
+
+        teams, turns = self.outputs // self.width, self.length // self.depth
+        self.small = math.prod(domain) * len(reduction.values) <= SMALL_TERMS * threads
+        beside = power_of_two(teams) if self.small else 1 if self.by_rows else WARP
+        room = max(1, threads // min(beside, power_of_two(teams)))
+        self.along = 1 if self.length <= SHORT else min(room, power_of_two(ceil_div(turns, 4)))
+        slot = self.width * sum(value.dtype.itemsize for value in reduction.values)
+        if slot * threads > target.local_bytes:
+            self.along = 1
+        self.across = threads // self.along
+        self.blocks = ceil_div(teams, self.across)
+        filling = min(4 * target.units // self.blocks, turns // (8 * self.along))
+        precise = ceil_div(self.length, LONGEST_RUN * self.along)
+        self.splits = max(1, precise, 0 if self.small else filling)
+
+    def kernels(self) -> list[GpuKernel]:
+        reach, threads = self.outputs * self.length, self.target.threads
+        if self.along == self.splits == 1:
+            with sweep(
+                self.name, self.target, self.outputs, self.width, small=self.small, reach=reach
+            ) as kernel:
+                totals = self._start(kernel)
+                self._accumulate(kernel, totals, "0")
+                store(kernel, self.formula, self.results, self.width, *totals)
+            return [kernel]
+
+        groups = self.blocks * self.splits
+        kernel = GpuKernel(
+            self.name, threads, groups, small=self.small and groups == 1, reach=reach
+        )
+        member, team = f"lane / {self.across}", f"lane % {self.across}"
+        if self.by_rows:
+            member, team = f"lane % {self.along}", f"lane / {self.along}"
+        kernel.add(
+            f"const idx member = {member}, split = group / {self.blocks};",
+            f"const idx element = (group % {self.blocks} * {self.across} + {team}) * {self.width};",
+        )
+        totals = self._start(kernel)
+        with kernel.when(f"element < {self.outputs}"):
+            self._accumulate(kernel, totals, f"(split * {self.along} + member) * {self.depth}")
+        self._within_team(kernel, totals)
+        with kernel.when("member == 0", f"element < {self.outputs}"):
+            if self.splits == 1:
+                store(kernel, self.formula, self.results, self.width, *totals)
+            else:
+                shape = (self.splits, self.outputs)
+                parts = [result(shape, value.dtype) for value in self.reduction.values]
+                keep = [(part, core(part.dtype, number)) for number, part in enumerate(parts)]
+                store(kernel, keep, Space(shape, split=[0], element=[1]), self.width, *totals)
+        if self.splits == 1:
+            return [kernel]
+        return [kernel, *join_parts(self.target, self.reduction.kind, parts, self.formula)]
+
+    def _start(self, kernel: GpuKernel) -> list[Lanes]:
+        totals: list[Lanes] = []
+        for number, value in enumerate(self.reduction.values):
+            totals.append([f"total{number}_{lane}" for lane in range(self.width)])
+            start = literal(identity(self.reduction.kind, value.dtype), value.dtype)
+            kernel.add(*(f"{c_type(value.dtype)} {name} = {start};" for name in totals[-1]))
+        return totals
+
+    def _combine(self, kernel: GpuKernel, number: int, total: str, term: str) -> None:
+        dtype = self.reduction.values[number].dtype
+        kernel.add(f"{total} = {call(_COMBINE[self.reduction.kind], dtype, total, term)};")
+
+    def _accumulate(self, kernel: GpuKernel, totals: Sequence[Lanes], start: str) -> None:
+        step, lanes = self.splits * self.along * self.depth, self.width * self.depth
+        with kernel.block(f"for (idx term = {start}; term < {self.length}; term += {step})"):
+            values = evaluate(kernel, self.reduction.values, self.terms, lanes)
+            for number, (names, terms) in enumerate(zip(totals, values, strict=True)):
+                for lane, term in enumerate(terms):
+                    self._combine(kernel, number, names[lane % self.width], term)
+
+    def _within_team(self, kernel: GpuKernel, totals: Sequence[Lanes]) -> None:
+        """Leave each team's totals with its first member, after a barrier or two."""
+        if self.along == 1:
+            return
+        cells = [
+            (number, total, kernel.local(value.dtype, kernel.threads))
+            for number, value in enumerate(self.reduction.values)
+            for total in totals[number]
+        ]
+        members, gap = self.along, 1 if self.by_rows else self.across
+        while members > 1:
+            fewer = max(1, members // SHORT)
+            with kernel.when(f"member < {members}" * (members < self.along)):
+                kernel.add(*(f"{cell}[lane] = {total};" for _, total, cell in cells))
+            kernel.add("LOCAL_BARRIER;")
+            loop = f"for (idx other = {fewer}; other < {members}; other += {fewer})"
+            with kernel.when(f"member < {fewer}"), kernel.block(loop):
+                for number, total, cell in cells:
+                    self._combine(kernel, number, total, f"{cell}[lane + other * {gap}]")
+            members = fewer

@@ -1,0 +1,78 @@
+"""Index arithmetic: from a thread's flat indices to its place in each broadcast array."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from mokosh.engine import Array
+from mokosh.engine.array import Shape
+
+WIDEST = 4  # elements in one load: sixteen bytes of float32
+
+
+def strides(operand: Shape, shape: Shape) -> list[int]:
+    """The strides of a C-ordered array that is broadcast to `shape`."""
+    padded = (1,) * (len(shape) - len(operand)) + operand
+    return [math.prod(padded[at + 1 :]) * (length > 1) for at, length in enumerate(padded)]
+
+
+def runs(lengths: Sequence[int], steps: Sequence[int]) -> list[tuple[int, int]]:
+    """Pairs of a length and a stride, innermost first, with axes joined wherever they can be."""
+    joined: list[tuple[int, int]] = []
+    for length, step in zip(lengths[::-1], steps[::-1], strict=True):
+        if joined and step == joined[-1][0] * joined[-1][1]:
+            joined[-1] = (joined[-1][0] * length, joined[-1][1])
+        elif length > 1:
+            joined.append((length, step))
+    return joined
+
+
+def offset(index: str, lengths: Sequence[int], steps: Sequence[int]) -> str:
+    """The offset of the element whose flat index over `lengths` is `index`."""
+    terms, inner, joined = [], 1, runs(lengths, steps)
+    for at, (length, step) in enumerate(joined):
+        if step:
+            place = index + f" / {inner}" * (inner > 1) + f" % {length}" * (at < len(joined) - 1)
+            terms.append(place + f" * {step}" * (step > 1))
+        inner *= length
+    return " + ".join(terms) or "0"
+
+
+class Space:
+    """A shape whose axes are shared out among index variables, each flat over its own axes.
+
+    A vector runs along the last of the variables.
+    """
+
+    def __init__(self, shape: Shape, **axes: Sequence[int]) -> None:
+        self._shape, self._axes = shape, axes
+
+    @classmethod
+    def flat(cls, shape: Shape, index: str) -> "Space":
+        return cls(shape, **{index: range(len(shape))})
+
+    @classmethod
+    def matrix(cls, shape: Shape, split: int = -1) -> "Space":
+        """`row` covers the axes before `split`, and `column` the rest."""
+        axes = range(len(shape))
+        return cls(shape, row=axes[:split], column=axes[split:])
+
+    def _along(self, array: Array, axes: Sequence[int]) -> tuple[list[int], list[int]]:
+        steps = strides(array.shape, self._shape)
+        return [self._shape[at] for at in axes], [steps[at] for at in axes]
+
+    def _innermost(self, array: Array) -> tuple[int, int]:
+        joined = runs(*self._along(array, list(self._axes.values())[-1]))
+        return joined[0] if joined else (1, 0)
+
+    def offset(self, array: Array) -> str:
+        terms = [offset(name, *self._along(array, axes)) for name, axes in self._axes.items()]
+        return " + ".join(term for term in terms if term != "0") or "0"
+
+    def is_uniform(self, array: Array) -> bool:
+        """Whether all the lanes of a vector see the same element."""
+        return self._innermost(array)[1] == 0
+
+    def lanes(self, arrays: Iterable[Array]) -> int:
+        """The widest vector that is aligned, or uniform, in each of `arrays`."""
+        inner = [self._innermost(array) for array in arrays]
+        return math.gcd(WIDEST, *(length if step <= 1 else 1 for length, step in inner))
