@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, gradients
+
+TOLERANCE = {"float32": 1e-5, "float64": 1e-13}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ class Case:
             return [self.function(*arrays)]
         output, scalar = self.scalar(*arrays)
         return [output, *gradients(scalar, arrays)]
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def one_of_each_kind(cases):
+    return list({case.name.split("-")[0]: case for case in cases}.values())
 
 
 def windows(x, size, stride, padding, fill=0.0):
@@ -137,6 +148,12 @@ def elementwise_cases():
 
 def shape_cases():
     yield Case("transpose", ops.transpose, ((13, 29),), np.transpose)
+    yield Case(
+        "transpose-tiled",
+        lambda x: ops.transpose(x, (1, 3, 0, 2)) + 1,
+        ((2, 3, 45, 70),),
+        lambda x: x.transpose(1, 3, 0, 2) + 1,
+    )
     yield Case(
         "transpose-4d",
         lambda x: ops.transpose(x, (0, 3, 1, 2)) * 2,

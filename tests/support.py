@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mokosh.engine import Array, Graph, NumpyDevice, Plan
+from mokosh.engine import Array, Countdown, Graph, NumpyDevice, Plan, Workflow
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -65,6 +65,13 @@ def compute(function, *inputs, device=None):
         device.check()
     values = [array.mem.copy() for array in listed]
     return values[0] if isinstance(outputs, Array) else values
+
+
+def run_in_loop(*units, steps=1, **options):
+    workflow, countdown = Workflow(), Countdown(steps)
+    workflow.end.link_from(workflow.loop(*units, countdown, until=countdown.done))
+    workflow.run(**options)
+    return workflow
 
 
 def batch(values, live):

@@ -36,6 +36,16 @@ def test_fashion_mnist_reaches_88_percent():
     assert result["test"]["samples"] == 10_000 and result["test"]["accuracy"] >= 0.88
 
 
+@pytest.mark.skipif(
+    not (SYSTEM_FOLDER / "fashion-mnist").is_dir(), reason="needs Debian's dataset-fashion-mnist"
+)
+def test_fashion_mnist_on_opencl_ends_within_half_a_point_of_the_cpu(opencl):
+    opencl()
+    ours, cpu = (result_of("fashion.py", "epochs=5", "--backend", x) for x in ("opencl", "numpy"))
+    assert (ours["backend"], ours["fallbacks"]) == ("opencl", [])
+    assert abs(ours["test"]["accuracy"] - cpu["test"]["accuracy"]) <= 0.005
+
+
 def test_digits():
     assert result_of("digits.py")["test"]["accuracy"] > 0.96
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..array import Array
+from ..errors import WorkflowError
 
 Bound = Callable[..., Any]
 """Queues one launch on fixed buffers."""
@@ -14,11 +15,15 @@ Bound = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Function:
-    """`handle` is the driver's. `most_threads` is the largest group that it can run in."""
+    """`handle` is the driver's. `most_threads` is the largest group that it can run in.
+
+    `sizes` are those of its parameters, where the driver does not check them itself.
+    """
 
     name: str
     handle: Any
     most_threads: int
+    sizes: Sequence[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -29,3 +34,14 @@ class Call:
     groups: Sequence[int]
     group: Sequence[int]
     args: Sequence[Array | np.generic]
+
+    def require_count(self, count: int) -> None:
+        if count != len(self.args):
+            name = self.function.name
+            raise WorkflowError(f"{name} takes {count} arguments, not {len(self.args)}.")
+
+    def wrong_argument(self, at: int) -> WorkflowError:
+        return WorkflowError(
+            f"argument {at + 1} of {self.function.name} cannot be {self.args[at]!r}. A pointer "
+            "takes an Array, `int` an int, `float` a float, and other types a numpy scalar."
+        )

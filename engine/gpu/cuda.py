@@ -23,6 +23,7 @@ from ..sizes import size_text
 from . import cuda_driver as cuda
 from . import prelude
 from .calls import Bound, Call, Function
+from .cubin import parameter_sizes
 from .cuda_compiler import CompileError, find_compiler
 from .device import Buffer, GpuDevice
 from .source import Routine
@@ -245,20 +246,24 @@ class CUDADevice(GpuDevice):
         with self.active():
             module = self._driver.load(image)
 
+        kernels = parameter_sizes(image)
+
         def find(name: str) -> Function:
-            if name.encode() + b"\0" not in image and name.encode() + b"(" not in image:
-                raise WorkflowError(
-                    f'the source has no kernel {name} that is KERNEL, or extern "C".'
-                )
+            if kernels and name not in kernels:
+                raise WorkflowError(f'the kernel {name} must be declared KERNEL, or extern "C".')
             with self.active():
-                return Function(name, *self._driver.function(module, name))
+                return Function(name, *self._driver.function(module, name), kernels.get(name))
 
         return find
 
     def bind(self, call: Call, buffers: Mapping[Array, Buffer]) -> Bound:
-        packed = b""
-        for arg in call.args:
+        packed, sizes = b"", call.function.sizes
+        if sizes is not None:
+            call.require_count(len(sizes))
+        for at, arg in enumerate(call.args):
             value = np.uint64(int(buffers[arg].handle)) if isinstance(arg, Array) else arg
+            if sizes is not None and sizes[at] != value.itemsize:
+                raise call.wrong_argument(at)
             packed += bytes(-len(packed) % value.itemsize) + value.tobytes()
         grid, block = ([*axes, 1, 1][:3] for axes in (call.groups, call.group))
         launch = self._driver.launcher(call.function.handle, grid, block, packed)

@@ -102,6 +102,8 @@ class OpenCLDevice(GpuDevice):
             self.queue = cl.CommandQueue(self.context, properties=timed)
             self._is_gpu = bool(device.type & cl.device_type.GPU)
             self.has_float64 = "cl_khr_fp64" in device.extensions
+            # PoCL has such a cache itself, and compiles everything again if asked for a binary.
+            self.caches_binaries = device.platform.name != "Portable Computing Language"
             self.largest_buffer = device.max_mem_alloc_size
             super().__init__(
                 identity=(device.platform.version, device.name, device.driver_version),
@@ -201,7 +203,7 @@ class OpenCLDevice(GpuDevice):
                 if error.code != cl.status_code.BUILD_PROGRAM_FAILURE:
                     raise
                 raise blame(f"an OpenCL kernel does not compile. The log:\n{error}") from error
-            if binary := program.binaries[0]:
+            if self.caches_binaries and (binary := program.binaries[0]):
                 remember(SHELF, key, bytes(binary))
         return program
 
@@ -213,17 +215,14 @@ class OpenCLDevice(GpuDevice):
             )
 
     def bind(self, call: Call, buffers: Mapping[Array, Buffer]) -> Bound:
-        cl, name = self._cl, call.function.name
-        kernel = cl.Kernel(call.function.handle, name)  # its own, since it keeps its arguments
-        if kernel.num_args != len(call.args):
-            raise WorkflowError(f"{name} takes {kernel.num_args} arguments, not {len(call.args)}.")
+        cl = self._cl
+        kernel = cl.Kernel(call.function.handle, call.function.name)  # it keeps its arguments
+        call.require_count(kernel.num_args)
         for at, arg in enumerate(call.args):
             try:
                 kernel.set_arg(at, buffers[arg].handle if isinstance(arg, Array) else arg)
             except cl.LogicError as error:
-                raise WorkflowError(
-                    f"argument {at + 1} of {name} cannot be {arg!r}: {error}."
-                ) from error
+                raise call.wrong_argument(at) from error
         threads = tuple(n * each for n, each in zip(call.groups, call.group, strict=True))
         return functools.partial(
             cl.enqueue_nd_range_kernel, self.queue, kernel, threads, tuple(call.group)

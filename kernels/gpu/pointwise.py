@@ -18,7 +18,7 @@ from .space import Space
 Lanes = Sequence[str]
 """The C expression for each element of a vector."""
 
-SMALL_TURNS = 4  # up to this many turns of one group take less time than a launch
+SMALL_TURNS = 12  # up to this many turns of one group take less time than a launch
 MOST_GROUPS_A_UNIT = 64
 
 _CALLS = {name: f"{name}({{0}})" for name in "sqrt exp log log1p tanh sin cos erf".split()}  # noqa: SIM905

@@ -18,7 +18,8 @@ from .space import Space
 SMALL_TERMS = 64  # for each thread of one group: so few take less time than a launch
 SHORT = 16  # one thread adds up this many terms sooner than a barrier could be passed
 LONGEST_RUN = 256  # terms added one after another, for float32's sake
-WARP = 32
+LINE = 32  # outputs side by side: a cache line of float32
+WORTH_A_PASS = 32  # turns of a thread, which take about as long as another launch
 
 _COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
@@ -66,7 +67,7 @@ class _Pass:
 
         teams, turns = self.outputs // self.width, self.length // self.depth
         self.small = math.prod(domain) * len(reduction.values) <= SMALL_TERMS * threads
-        beside = power_of_two(teams) if self.small else 1 if self.by_rows else WARP
+        beside = power_of_two(teams) if self.small else 1 if self.by_rows else LINE // self.width
         room = max(1, threads // min(beside, power_of_two(teams)))
         self.along = 1 if self.length <= SHORT else min(room, power_of_two(ceil_div(turns, 4)))
         slot = self.width * sum(value.dtype.itemsize for value in reduction.values)
@@ -76,7 +77,8 @@ class _Pass:
         self.blocks = ceil_div(teams, self.across)
         filling = min(4 * target.units // self.blocks, turns // (8 * self.along))
         precise = ceil_div(self.length, LONGEST_RUN * self.along)
-        self.splits = max(1, precise, 0 if self.small else filling)
+        long = not self.small and turns > WORTH_A_PASS * self.along
+        self.splits = max(1, precise, filling * long)
 
     def kernels(self) -> list[GpuKernel]:
         reach, threads = self.outputs * self.length, self.target.threads

@@ -6,28 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import GuardedDevice, mokosh
+from support import GuardedDevice, mokosh, run_in_loop
 
 from mokosh.engine import (
     AcceleratedUnit,
     Array,
-    Countdown,
     MokoshError,
     NumpyDevice,
     OpUnit,
     Unit,
-    Workflow,
     WorkflowError,
     jit,
 )
 from mokosh.engine.cpu.tape import Native
-
-
-def run(*units, steps=1, **options):
-    workflow, countdown = Workflow(), Countdown(steps)
-    workflow.end.link_from(workflow.loop(*units, countdown, until=countdown.done))
-    workflow.run(**options)
-    return workflow
 
 
 class Increment(OpUnit):
@@ -45,7 +36,7 @@ def test_a_unit_with_only_numpy_run_works_between_recorded_ones(device):
     before = Increment()
     before.x = Array([0.0, 1.0])
     others = [unit.link_attrs(before, "x") for unit in (Double(), Increment())]
-    run(before, *others, steps=3, backend=device())
+    run_in_loop(before, *others, steps=3, backend=device())
     assert before.x.mem.tolist() == [21, 29]
 
 
@@ -58,7 +49,7 @@ def test_an_array_is_copied_only_when_it_must_be():
 
     step, device = Increment(), GuardedDevice()
     step.x = Array([0.0])
-    run(step, Look().link_attrs(step, "x"), steps=5, backend=device)
+    run_in_loop(step, Look().link_attrs(step, "x"), steps=5, backend=device)
     assert (device.uploads, device.downloads) == (1, 5)
     step.x.map_invalidate()[:] = 7
     step.x.unmap()
@@ -84,7 +75,7 @@ def test_the_path_follows_the_device_unless_numpy_is_forced():
             self.calls.append("numpy_run")
 
     free, forced = Both(), Both(force_numpy=True)
-    run(free, forced, backend=OtherDevice())
+    run_in_loop(free, forced, backend=OtherDevice())
     assert free.calls == ["ocl_init", "ocl_run"]
     assert forced.calls == ["numpy_init", "numpy_run"]
 
@@ -99,11 +90,11 @@ def test_units_that_would_silently_do_nothing_are_refused():
         x = Array([1.0])
 
     with pytest.raises(WorkflowError, match="Plain must be an AcceleratedUnit"):
-        run(Plain())
+        run_in_loop(Plain())
     with pytest.raises(WorkflowError, match="AcceleratedUnit needs a numpy_run"):
-        run(AcceleratedUnit())
+        run_in_loop(AcceleratedUnit())
     with pytest.raises(WorkflowError, match="Boastful says that it is recordable"):
-        run(Boastful())
+        run_in_loop(Boastful())
 
 
 def scale_into(source, target, offset):
@@ -130,7 +121,7 @@ class Scale(AcceleratedUnit):
 @pytest.mark.parametrize("recordable", [True, False])
 def test_own_kernels_are_built_with_defines_cached_and_launched(recordable, numba):
     units = [Scale(gain, recordable) for gain in (2, 3, 2)]
-    run(*units, steps=10, backend=GuardedDevice(numba=numba))
+    run_in_loop(*units, steps=10, backend=GuardedDevice(numba=numba))
     for unit in units:
         assert (unit.target.mem == 10 * (unit.source.mem * unit.gain + 0.5)).all()
     assert units[0].kernel is units[2].kernel is not units[1].kernel
@@ -149,14 +140,14 @@ def failing(source, target, offset):
 
 def test_a_kernel_that_numba_cannot_compile_still_runs_on_the_tape(caplog):
     unit = Scale(1, True, exact)
-    run(unit, steps=8)
+    run_in_loop(unit, steps=8)
     assert (unit.target.mem == 2).all()
     assert "numba cannot compile exact" in caplog.text
 
 
 def test_an_exception_in_a_recorded_kernel_is_not_lost():
     with pytest.raises(MokoshError, match="the kernel failing raised"):
-        run(Scale(1, True, failing))
+        run_in_loop(Scale(1, True, failing))
 
 
 @jit
@@ -224,7 +215,7 @@ def test_jit_says_once_why_it_cannot_compile_and_runs_the_function(caplog):
         return fractions.Fraction(x, 3)
 
     unit = Halve()
-    run(unit, steps=2)
+    run_in_loop(unit, steps=2)
     assert unit.x == 2
     assert [third(1), third(2)] == [fractions.Fraction(1, 3), fractions.Fraction(2, 3)]
     assert len(caplog.records) == 2

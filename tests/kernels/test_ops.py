@@ -2,19 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from op_cases import CASES, conv_case, matmul_case
+from op_cases import CASES, TOLERANCE, conv_case, matmul_case, one_of_each_kind, over
 from support import GuardedDevice, assert_close, compute
 
 from mokosh.engine import Array, Graph, NumpyDevice, Plan
 from mokosh.engine.cpu import compiler, team
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.fusion import optimize
-
-TOLERANCE = {"float32": 1e-5, "float64": 1e-13}
-
-
-def over(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
 def check_parity(case, dtype, **options):
@@ -86,7 +80,7 @@ FOREIGN = {
 @pytest.mark.parametrize("mark", FOREIGN)
 def test_every_kind_of_kernel_compiles_for(mark):
     target = FOREIGN[mark]
-    for case in {case.name.split("-")[0]: case for case in CASES}.values():
+    for case in one_of_each_kind(CASES):
         with Graph() as graph:
             outputs = case.everything(*map(Array, case.inputs("float32")))
         kernels = [

@@ -4,15 +4,21 @@ import math
 
 import numpy as np
 import pytest
+from gpus import CUDA, OPENCL, open_gpu, poisoned
 from support import GuardedDevice, assert_close, batch, compute
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, WorkflowError, gradients
 
 
-@pytest.fixture(params=["tuned", "reference"])
+@pytest.fixture(params=["tuned", "reference", OPENCL[0], *CUDA])
 def device(request):
-    return GuardedDevice(numba=request.param == "tuned")
+    if request.param in ("tuned", "reference"):
+        return GuardedDevice(numba=request.param == "tuned")
+    device = poisoned(open_gpu(request.param))
+    if not device.has_float64:
+        pytest.skip("needs a GPU that has float64")
+    return device
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,0 +1,156 @@
+"""The table of op cases on OpenCL and CUDA."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gpus import like_a_large_gpu, poisoned
+from op_cases import CASES, TOLERANCE, conv_case, matmul_case, one_of_each_kind, over
+from support import ROOT, assert_close, compute
+
+from mokosh.engine import Array, Graph, NumpyDevice
+from mokosh.engine.fusion import optimize
+from mokosh.engine.gpu import cuda
+from mokosh.engine.gpu.cubin import parameter_sizes
+from mokosh.engine.gpu.cuda_compiler import Nvrtc
+from mokosh.engine.gpu.merging import merge
+from mokosh.engine.gpu.source import GpuTarget
+
+PRODUCTS = [case for case in CASES if case.name.startswith(("matmul", "conv", "dense"))]
+LIGHT = [case for case in CASES if sum(map(np.prod, case.shapes)) < 50_000]
+
+
+def check_parity(case, dtype, device):
+    inputs = case.inputs(dtype)
+    expected = compute(case.everything, *inputs, device=NumpyDevice(numba=False))
+    actual = compute(case.everything, *inputs, device=poisoned(device))
+    for got, wanted in zip(actual, expected, strict=True):
+        assert got.dtype == wanted.dtype
+        assert_close(got, wanted, TOLERANCE[dtype])
+
+
+@over(CASES)
+def test_every_case_matches_the_reference(case, every_gpu):
+    check_parity(case, "float32", like_a_large_gpu(every_gpu()))
+
+
+@over(one_of_each_kind(LIGHT))
+def test_float64(case, gpu):
+    device = gpu()
+    if not device.has_float64:
+        pytest.skip("needs a GPU that has float64")
+    check_parity(case, "float64", device)
+
+
+@over(LIGHT[::4])
+def test_the_cuda_source_in_float32(case, cuda_gpu):
+    check_parity(case, "float32", cuda_gpu())
+
+
+def routines(case, target):
+    with Graph() as graph:
+        outputs = case.everything(*map(Array, case.inputs("float32")))
+    fused = optimize(graph.ops, {x.storage for x in outputs})
+    return merge([kernel for op in fused for kernel in op.gpu(target)], target)
+
+
+@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("part", range(4))
+def test_nvrtc_compiles_every_kernel(architecture, part):
+    pytest.importorskip("cuda.bindings")
+    target = GpuTarget(units={75: 40, 80: 108, 90: 132}[architecture], local_bytes=48896)
+    found = [x for case in CASES[part::4] for x in routines(case, target)]
+    if architecture >= cuda.BFLOAT16_SINCE:
+        mixed = replace(target, tensor_cores=True)
+        found += [x for case in PRODUCTS[part::4] for x in routines(case, mixed)]
+    texts = {routine.name: routine.text for routine in found}
+    cubin = Nvrtc().compile(cuda.HEAD + "".join(texts.values()), architecture, cuda.OPTIONS)
+    assert parameter_sizes(cubin) == {routine.name: [8] * len(routine.arrays) for routine in found}
+
+
+def to_bfloat16(x):
+    bits = x.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
+
+
+@over(
+    [
+        *(
+            matmul_case(*shape, *map(bool, flips))
+            for shape in [(40, 72, 96), (37, 18, 203)]
+            for flips in np.ndindex(2, 2)
+        ),
+        matmul_case(300, 260, 40),
+        matmul_case(16, 8, 9000),
+        conv_case((3, 9, 8, 8), (3, 3), 16, 1, 1),
+        conv_case((2, 11, 7, 9), (2, 3), 10, 2, 1),
+    ]
+)
+def test_mixed_precision_rounds_the_operands_to_bfloat16_and_nothing_else(case, cuda_gpu):
+    device = poisoned(cuda_gpu(precision="mixed"))
+    if device.precision != "mixed":
+        pytest.skip("needs a GPU with bfloat16")
+    inputs = case.inputs("float32")
+    rounded = [to_bfloat16(x).astype(float) for x in inputs]
+    assert_close(compute(case.function, *inputs, device=device), case.expected(*rounded), 1e-5)
+    exact = compute(case.everything, *inputs, device=NumpyDevice(numba=False))
+    for got, wanted in zip(compute(case.everything, *inputs, device=device), exact, strict=True):
+        assert_close(got, wanted, 2**-7)
+
+
+@over([matmul_case(200, 136, 300), conv_case((4, 12, 12, 8), (3, 3), 24, 1, 1)])
+def test_every_variant_that_tuning_may_choose_gives_the_same_bits(case, gpu):
+    device, offered, results = like_a_large_gpu(gpu()), [], []
+    while len(results) < max(offered, default=1):
+
+        def choose(variants):
+            offered.append(len(variants))
+            return variants[len(results) % len(variants)]()
+
+        device.target = replace(device.target, choose=choose)
+        values = compute(case.everything, *case.inputs("float32"), device=device)
+        results.append(b"".join(x.tobytes() for x in values))
+    assert len(results) > 1 and len(set(results)) == 1
+
+
+def test_indices_are_64_bits_wide_where_they_must_be():
+    def widths(rows):
+        with Graph() as graph:
+            Array.zeros((rows, 1024), "u1") + 1
+        return merge(graph.ops[0].gpu(GpuTarget()), GpuTarget())[0].text
+
+    assert "typedef u32 idx" in widths(2**21 - 1) and "typedef u64 idx" in widths(2**21)
+
+
+def under_oclgrind(*args, flags):
+    if not shutil.which("oclgrind"):
+        pytest.skip("needs Debian's oclgrind")
+    script = [sys.executable, Path(__file__).with_name("oclgrind_cases.py"), *args]
+    done = subprocess.run(
+        ["oclgrind", *flags, "--log", "log.txt", *script],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr  # it is 0 after errors too: only the log tells
+    return done.stdout, Path("log.txt").read_text()
+
+
+@pytest.mark.parametrize(("units", "limit"), [("132", []), ("2", ["--max-wgsize", "64"])])
+def test_oclgrind_finds_nothing(units, limit):
+    kinds, log = under_oclgrind(units, flags=["--data-races", "--uniform-writes", *limit])
+    assert log == ""
+    everything = (
+        "map take transpose sum max min matmul pool unpool conv conv_by_input conv_by_weights"
+    )
+    assert set(kinds.split()) == set(everything.split())
+
+
+@pytest.mark.parametrize(("fault", "report"), [("race", "data race"), ("overrun", "Invalid write")])
+def test_oclgrind_catches_a_faulty_kernel(fault, report):
+    assert report in under_oclgrind("faulty", fault, flags=["--data-races"])[1]

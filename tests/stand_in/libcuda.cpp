@@ -1,0 +1,349 @@
+// A stand-in for NVIDIA's driver, for tests on machines with no GPU.
+//
+// It checks the order of calls, launch geometry, argument sizes (against the real cubin) and every
+// address. Work on a stream runs only when something waits for it, so a missing wait gives a wrong
+// result. A kernel is run by its twin: the same source, compiled for the CPU with twin.h.
+#include <dlfcn.h>
+#include <elf.h>
+#include <ucontext.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+using std::string;
+using Address = unsigned long long;
+using Work = std::function<void()>;
+struct Dim { unsigned x, y, z; };
+
+enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
+       INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NO_BINARY = 209, INVALID_HANDLE = 400,
+       NOT_FOUND = 500, NOT_READY = 600, OUT_OF_RESOURCES = 701, CAPTURE_UNSUPPORTED = 900 };
+
+struct Function { void (*twin)(const char *); bool waits; size_t bytes; unsigned most = 1024; };
+struct Module { std::map<string, Function> functions; };
+struct Graph { std::vector<Work> nodes; };
+struct Stream {
+  bool blocking = true;
+  std::deque<Work> queue;
+  size_t queued = 0, done = 0;
+  Graph *capture = nullptr;
+  void push(Work work) { queue.push_back(work), queued++; }
+  void run_to(size_t mark) {
+    while (done < mark) { Work work = queue.front(); queue.pop_front(), done++; work(); }
+  }
+};
+struct Event { Stream *stream = nullptr; size_t mark = 0; bool timing = true; };
+
+static const size_t GUARD = 256, STACK = 256 * 1024;
+static const unsigned char POISON = 0xFF;  // NaN, as floats
+static bool started, retained;
+static int architecture = 90, primary;
+static size_t total = size_t(1) << 32, used;
+static thread_local std::vector<void *> contexts;
+static std::map<Address, size_t> allocations, locked;
+static std::set<void *> live;
+static std::vector<Stream *> streams;
+static std::map<string, string> twins;  // cubin -> library
+static std::map<string, long> counts, fail_at, fail_with;
+static string complaints;
+
+static int complain(int code, const string &text) { complaints += text + "\n"; return code; }
+
+static int enter(const char *name, bool needs_context) {
+  if (!started) return complain(NOT_INITIALIZED, string(name) + " came before cuInit");
+  if (needs_context && contexts.empty()) return complain(INVALID_CONTEXT, string(name) + " had no context");
+  return ++counts[name] == fail_at[name] ? fail_with[name] : OK;
+}
+#define ENTER(needs_context) if (int code = enter(__func__, needs_context)) return code
+#define REQUIRE(test, code) if (!(test)) return complain(code, string(__func__) + ": not " #test)
+
+template <class T> static T *made(T *object) { return live.insert(object), object; }
+
+static bool inside(const std::map<Address, size_t> &blocks, Address start, size_t bytes) {
+  auto next = blocks.upper_bound(start);
+  return next != blocks.begin() && (--next, start + bytes <= next->first + next->second);
+}
+
+static void finish_all(bool only_blocking) {
+  for (Stream *stream : streams)
+    if (stream->blocking || !only_blocking) stream->run_to(stream->queued);
+}
+
+static int submit(Stream *stream, Work work) {
+  if (!stream) return finish_all(true), work(), OK;
+  REQUIRE(live.count(stream), INVALID_HANDLE);
+  stream->capture ? stream->capture->nodes.push_back(work) : stream->push(work);
+  return OK;
+}
+
+static void check_guards(Address start, size_t bytes) {
+  for (size_t at = 0; at < GUARD; at++)
+    if (((unsigned char *)start)[bytes + at] != POISON || ((unsigned char *)start)[-1 - at] != POISON)
+      return (void)complain(0, "a kernel wrote outside its buffer");
+}
+
+// The threads of a block take turns, each until its next barrier.
+static ucontext_t scheduler, fibers[1024];
+static bool ended[1024];
+static unsigned turn;
+static const Function *running;
+static const char *arguments;
+
+extern "C" {
+Dim threadIdx, blockIdx, blockDim, gridDim;
+
+void stand_in_yield() { swapcontext(&fibers[turn], &scheduler); }
+void stand_in_pointer(Address at) {
+  if (!inside(allocations, at, 1)) complain(0, "a kernel was given memory that is not allocated"), abort();
+}
+}
+
+static void fiber() { running->twin(arguments), ended[turn] = true; }
+
+static void run_block(unsigned count) {
+  static char *stacks = (char *)malloc(1024 * STACK);
+  for (turn = 0; turn < count && running->waits; turn++) {
+    getcontext(&fibers[turn]);
+    fibers[turn].uc_stack = {stacks + turn * STACK, 0, STACK};
+    fibers[turn].uc_link = &scheduler;
+    makecontext(&fibers[turn], fiber, 0);
+  }
+  memset(ended, 0, count);
+  for (unsigned left = count; left;) {
+    for (turn = 0; turn < count; turn++) {
+      threadIdx = {turn % blockDim.x, turn / blockDim.x % blockDim.y, turn / blockDim.x / blockDim.y};
+      if (ended[turn]) continue;
+      running->waits ? (void)swapcontext(&scheduler, &fibers[turn]) : fiber();
+      left -= ended[turn];
+    }
+    if (left && left < count) complain(0, "only some threads of a block reached a barrier");
+  }
+}
+
+// The size of the parameters and the launch bound, from a kernel's .nv.info section.
+static void read_info(const unsigned char *at, const unsigned char *end, Function &function) {
+  const int SIZED = 4, MAX_THREADS = 0x05, PARAMETER_BYTES = 0x19;
+  while (at < end) {
+    unsigned value = *(const uint16_t *)(at + 2);
+    if (at[1] == PARAMETER_BYTES) function.bytes = value;
+    if (at[1] == MAX_THREADS) function.most = *(const uint32_t *)(at + 4);
+    at += 4 + (at[0] == SIZED ? value : 0);
+  }
+}
+
+extern "C" {
+void stand_in_twin(const char *cubin, size_t bytes, const char *path) { twins[string(cubin, bytes)] = path; }
+void stand_in_configure(int sm, size_t bytes) { architecture = sm, total = bytes; }
+void stand_in_fail(const char *name, long nth, int code) { fail_at[name] = nth ? counts[name] + nth : 0, fail_with[name] = code; }
+long stand_in_count(const char *name) { return counts[name]; }
+const char *stand_in_complaints() {
+  static string taken;
+  for (auto [start, bytes] : allocations) check_guards(start, bytes);
+  if (!contexts.empty()) complain(0, "a context was left current");
+  taken = complaints, complaints.clear();
+  return taken.c_str();
+}
+
+int cuInit(unsigned) { return started = true, OK; }
+int cuDriverGetVersion(int *version) { return *version = 13000, OK; }
+int cuGetErrorString(int code, const char **text) { return *text = code == OUT_OF_MEMORY ? "out of memory" : "error", OK; }
+int cuGetExportTable(const void **table, const void *) { return *table = nullptr, NOT_FOUND; }  // NVRTC asks
+int cuDeviceGetCount(int *count) { ENTER(false); return *count = 1, OK; }
+int cuDeviceGet(int *device, int index) { ENTER(false); REQUIRE(index == 0, INVALID_DEVICE); return *device = 0, OK; }
+int cuDeviceGetName(char *name, int room, int) { ENTER(false); return strncpy(name, "Stand-in", room), OK; }
+int cuDeviceTotalMem_v2(size_t *bytes, int) { ENTER(false); return *bytes = total, OK; }
+int cuDeviceGetAttribute(int *value, int number, int) {
+  ENTER(false);
+  std::map<int, int> known = {{1, 1024}, {5, 2147483647}, {8, 49152}, {10, 32}, {12, 65536}, {16, 20},
+                              {75, architecture / 10}, {76, architecture % 10}};
+  REQUIRE(known.count(number), INVALID_VALUE);
+  return *value = known[number], OK;
+}
+int cuDevicePrimaryCtxRetain(void **context, int) { ENTER(false); return retained = true, *context = &primary, OK; }
+int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
+int cuCtxPushCurrent_v2(void *context) {
+  ENTER(false);
+  REQUIRE(retained && context == &primary, INVALID_CONTEXT);
+  return contexts.push_back(context), OK;
+}
+int cuCtxPopCurrent_v2(void **context) {
+  ENTER(true);
+  if (context) *context = contexts.back();
+  return contexts.pop_back(), OK;
+}
+int cuCtxGetDevice(int *device) { ENTER(true); return *device = 0, OK; }
+
+int cuMemAlloc_v2(Address *address, size_t bytes) {
+  ENTER(true);
+  REQUIRE(bytes > 0, INVALID_VALUE);
+  if (used + bytes > total) return OUT_OF_MEMORY;
+  void *block = aligned_alloc(GUARD, (bytes / GUARD + 3) * GUARD);
+  *address = (Address)memset(block, POISON, bytes + 2 * GUARD) + GUARD;
+  return used += allocations[*address] = bytes, OK;
+}
+int cuMemFree_v2(Address address) {
+  ENTER(true);
+  REQUIRE(allocations.count(address), INVALID_VALUE);
+  finish_all(false), check_guards(address, allocations[address]);
+  return used -= allocations[address], allocations.erase(address), free((char *)address - GUARD), OK;
+}
+int cuMemHostAlloc(void **host, size_t bytes, unsigned) { ENTER(true); return locked[(Address)(*host = malloc(bytes))] = bytes, OK; }
+int cuMemFreeHost(void *host) {
+  ENTER(true);
+  REQUIRE(locked.count((Address)host), INVALID_VALUE);
+  return finish_all(false), locked.erase((Address)host), free(host), OK;
+}
+int cuMemcpyHtoDAsync_v2(Address target, const char *host, size_t bytes, Stream *stream) {
+  ENTER(true);
+  REQUIRE(inside(allocations, target, bytes), INVALID_VALUE);
+  if (inside(locked, (Address)host, bytes)) return submit(stream, [=] { memcpy((void *)target, host, bytes); });
+  return submit(stream, [=, copy = string(host, bytes)] { memcpy((void *)target, copy.data(), bytes); });
+}
+int cuMemcpyDtoHAsync_v2(void *host, Address source, size_t bytes, Stream *stream) {
+  ENTER(true);
+  REQUIRE(inside(allocations, source, bytes), INVALID_VALUE);
+  return submit(stream, [=] { memcpy(host, (void *)source, bytes); });
+}
+int cuMemcpyDtoDAsync_v2(Address target, Address source, size_t bytes, Stream *stream) {
+  ENTER(true);
+  REQUIRE(inside(allocations, target, bytes) && inside(allocations, source, bytes), INVALID_VALUE);
+  return submit(stream, [=] { memcpy((void *)target, (void *)source, bytes); });
+}
+
+int cuStreamCreate(Stream **stream, unsigned flags) {
+  ENTER(true);
+  return streams.push_back(*stream = made(new Stream{flags == 0})), OK;
+}
+int cuStreamDestroy_v2(Stream *stream) { ENTER(true); REQUIRE(live.erase(stream), INVALID_HANDLE); return OK; }
+int cuStreamSynchronize(Stream *stream) {
+  ENTER(true);
+  REQUIRE(live.count(stream), INVALID_HANDLE);
+  REQUIRE(!stream->capture, CAPTURE_UNSUPPORTED);
+  return stream->run_to(stream->queued), OK;
+}
+int cuEventCreate(Event **event, unsigned flags) { ENTER(true); return *event = made(new Event{nullptr, 0, !(flags & 2)}), OK; }
+int cuEventDestroy_v2(Event *event) { ENTER(true); REQUIRE(live.erase(event), INVALID_HANDLE); return OK; }
+int cuEventRecord(Event *event, Stream *stream) {
+  ENTER(true);
+  REQUIRE(live.count(event) && live.count(stream), INVALID_HANDLE);
+  return event->stream = stream, event->mark = stream->queued, OK;
+}
+int cuEventSynchronize(Event *event) {
+  ENTER(true);
+  REQUIRE(live.count(event), INVALID_HANDLE);
+  if (event->stream) event->stream->run_to(event->mark);
+  return OK;
+}
+int cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
+  ENTER(true);
+  REQUIRE(live.count(event) && event->stream, INVALID_HANDLE);
+  return submit(stream, [then = *event] { then.stream->run_to(then.mark); });
+}
+int cuEventElapsedTime_v2(float *milliseconds, Event *start, Event *end) {
+  ENTER(true);
+  REQUIRE(start->timing && end->timing && start->stream && end->stream, INVALID_HANDLE);
+  REQUIRE(end->stream->done >= end->mark, NOT_READY);
+  return *milliseconds = 1e-3f * (end->mark - start->mark), OK;  // a microsecond for each launch
+}
+int cuEventElapsedTime(float *milliseconds, Event *start, Event *end) { return cuEventElapsedTime_v2(milliseconds, start, end); }
+
+int cuModuleLoadData(Module **module, const char *image) {
+  ENTER(true);
+  auto *header = (const Elf64_Ehdr *)image;
+  REQUIRE(!memcmp(image, ELFMAG, SELFMAG) && header->e_machine == EM_CUDA, INVALID_IMAGE);
+  int built_for = (header->e_ident[EI_ABIVERSION] < 8 ? header->e_flags : header->e_flags >> 8) & 0xFF;
+  REQUIRE(built_for == architecture, NO_BINARY);
+  void *library = nullptr;
+  for (auto &[cubin, path] : twins)
+    if (!memcmp(cubin.data(), image, sizeof *header) && !memcmp(cubin.data(), image, cubin.size()))
+      library = dlopen(path.c_str(), RTLD_NOW);
+  REQUIRE(library, INVALID_IMAGE);
+  *module = made(new Module);
+  auto *sections = (const Elf64_Shdr *)(image + header->e_shoff);
+  for (auto *section = sections; section < sections + header->e_shnum; section++) {
+    string name = image + sections[header->e_shstrndx].sh_offset + section->sh_name;
+    if (name.rfind(".nv.info.", 0)) continue;
+    Function &function = (*module)->functions[name = name.substr(9)];
+    function.twin = (void (*)(const char *))dlsym(library, ("twin_" + name).c_str());
+    function.waits = *(bool *)dlsym(library, "waits");
+    auto *info = (const unsigned char *)image + section->sh_offset;
+    read_info(info, info + section->sh_size, function);
+  }
+  return OK;
+}
+int cuModuleLoadDataEx(Module **module, const char *image, unsigned count, int *options, void **values) {
+  for (unsigned at = 0; at < count; at++)
+    if (options[at] == 4 || options[at] == 6) values[at] = nullptr;  // the logs are empty
+  return cuModuleLoadData(module, image);
+}
+int cuModuleUnload(Module *module) {
+  ENTER(true);
+  REQUIRE(live.erase(module), INVALID_HANDLE);
+  for (auto &[name, function] : module->functions) live.erase(&function);
+  return OK;
+}
+int cuModuleGetFunction(Function **function, Module *module, const char *name) {
+  ENTER(true);
+  REQUIRE(live.count(module), INVALID_HANDLE);
+  if (!module->functions.count(name)) return NOT_FOUND;
+  return *function = made(&module->functions[name]), OK;
+}
+int cuFuncGetAttribute(int *value, int number, Function *function) {
+  ENTER(true);
+  REQUIRE(live.count(function) && number == 0, INVALID_VALUE);
+  return *value = function->most, OK;
+}
+
+int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned, Stream *stream, void **parameters, void **extra) {
+  ENTER(true);
+  REQUIRE(live.count(function), INVALID_HANDLE);
+  REQUIRE(gx && gy && gz && gx < 1u << 31 && gy < 65536 && gz < 65536, INVALID_VALUE);
+  REQUIRE(bx && by && bz && bz <= 64 && bx * by * bz <= function->most, INVALID_VALUE);
+  REQUIRE(!parameters && extra[0] == (void *)1 && extra[2] == (void *)2 && !extra[4], INVALID_VALUE);
+  REQUIRE(*(size_t *)extra[3] == function->bytes, OUT_OF_RESOURCES);
+  return submit(stream, [=, packed = string((char *)extra[1], function->bytes)] {
+    running = function, arguments = packed.data(), gridDim = {gx, gy, gz}, blockDim = {bx, by, bz};
+    for (size_t block = 0; block < size_t(gx) * gy * gz; block++)
+      blockIdx = {unsigned(block % gx), unsigned(block / gx % gy), unsigned(block / gx / gy)}, run_block(bx * by * bz);
+  });
+}
+
+int cuStreamBeginCapture_v2(Stream *stream, int) {
+  ENTER(true);
+  REQUIRE(live.count(stream) && !stream->capture, INVALID_HANDLE);
+  return stream->capture = made(new Graph), OK;
+}
+int cuStreamEndCapture(Stream *stream, Graph **graph) {
+  ENTER(true);
+  REQUIRE(live.count(stream) && stream->capture, INVALID_HANDLE);
+  return *graph = stream->capture, stream->capture = nullptr, OK;
+}
+int cuGraphInstantiateWithFlags(Graph **ready, Graph *graph, unsigned long long) {
+  ENTER(true);
+  REQUIRE(live.count(graph) && !graph->nodes.empty(), INVALID_VALUE);
+  return *ready = made(new Graph(*graph)), OK;
+}
+int cuGraphLaunch(Graph *graph, Stream *stream) {
+  ENTER(true);
+  REQUIRE(live.count(graph), INVALID_HANDLE);
+  return submit(stream, [=] { for (Work &node : graph->nodes) node(); });
+}
+int cuGraphDestroy(Graph *graph) { ENTER(true); REQUIRE(live.erase(graph), INVALID_HANDLE); return OK; }
+int cuGraphExecDestroy(Graph *graph) { ENTER(true); REQUIRE(live.erase(graph), INVALID_HANDLE); return OK; }
+
+// cuda-bindings finds every function through this one.
+int cuGetProcAddress_v2(const char *name, void **function, int, unsigned long long, int *) {
+  static void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, (string(name) + "_v2").c_str());
+  return *function = *function ? *function : dlsym(self, name), OK;
+}
+}

@@ -1,0 +1,85 @@
+// Lets a C++ compiler build a CUDA kernel for the CPU, to be run by the stand-in driver.
+struct Dim { unsigned x, y, z; };
+extern "C" {
+extern Dim threadIdx, blockIdx, blockDim, gridDim;
+void stand_in_yield();
+void stand_in_pointer(const void *);
+}
+typedef __SIZE_TYPE__ size_t;
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __shared__ static
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+#define __syncthreads stand_in_yield
+
+#define OVERLOAD(name) \
+  template <class... T> inline float name(float x, T... more) { return __builtin_##name##f(x, more...); } \
+  template <class... T> inline double name(double x, T... more) { return __builtin_##name(x, more...); }
+namespace maths {
+OVERLOAD(sqrt) OVERLOAD(exp) OVERLOAD(log) OVERLOAD(log1p) OVERLOAD(tanh) OVERLOAD(sin)
+OVERLOAD(cos) OVERLOAD(erf) OVERLOAD(fabs) OVERLOAD(pow) OVERLOAD(fma)
+}
+using namespace maths;
+
+inline float __int_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
+// The tensor-core instructions, as NVIDIA's PTX manual lays their operands out over a warp.
+inline unsigned pack_bf16(float low, float high) {
+  auto rounded = [](float x) {
+    unsigned bits = __builtin_bit_cast(unsigned, x);
+    return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+}
+
+template <bool transposed> inline void ldmatrix_x4(unsigned *r, const unsigned short *row) {
+  static const unsigned short *rows[1024];
+  if ((size_t)row % 16) __builtin_trap();
+  unsigned me = threadIdx.x, group = me % 32 / 4, pair = me % 4 * 2;
+  rows[me] = row;
+  stand_in_yield();
+  for (unsigned matrix = 0; matrix < 4; matrix++) {
+    auto *lines = rows + me / 32 * 32 + 8 * matrix;
+    r[matrix] = transposed ? lines[pair][group] | unsigned(lines[pair + 1][group]) << 16
+                           : lines[group][pair] | unsigned(lines[group][pair + 1]) << 16;
+  }
+  stand_in_yield();
+}
+#define load_fragment ldmatrix_x4<false>
+#define load_fragment_transposed ldmatrix_x4<true>
+
+inline void mma_16x8x16(float *c, const unsigned *a, unsigned b0, unsigned b1) {
+  static float left[32][16][16], right[32][16][8];
+  unsigned warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+  auto half = [](unsigned both, unsigned which) { return __int_as_float(both >> 16 * which << 16); };
+  for (unsigned i = 0; i < 8; i++)
+    left[warp][group + i / 2 % 2 * 8][pair + i % 2 + i / 4 * 8] = half(a[i / 2], i % 2);
+  for (unsigned i = 0; i < 4; i++)
+    right[warp][pair + i % 2 + i / 2 * 8][group] = half(i < 2 ? b0 : b1, i % 2);
+  stand_in_yield();
+  for (unsigned i = 0; i < 4; i++)
+    for (unsigned k = 0; k < 16; k++)
+      c[i] += left[warp][group + i / 2 * 8][k] * right[warp][k][pair + i % 2];
+  stand_in_yield();
+}
+
+// Calls a kernel with the arguments that were packed for the driver.
+template <class T> inline void check(T *pointer) { stand_in_pointer(pointer); }
+template <class T> inline void check(T) {}
+template <class T> inline T unpack(const char *packed, size_t &at) {
+  T value;
+  at = (at + sizeof value - 1) / sizeof value * sizeof value + sizeof value;
+  __builtin_memcpy(&value, packed + at - sizeof value, sizeof value);
+  if (!threadIdx.x && !blockIdx.x) check(value);
+  return value;
+}
+template <class... T> struct Caller {
+  Caller(void (*kernel)(T...), T... args) { kernel(args...); }
+};
+template <class... T> inline void call(void (*kernel)(T...), const char *packed) {
+  size_t at = 0;
+  Caller<T...>{kernel, unpack<T>(packed, at)...};  // braces evaluate from left to right
+}
