@@ -19,6 +19,7 @@ SCRIPT = Path(__file__).parent.parent / "examples" / "fashion.py"
 def measure(folder, name, data):
     out = Path(folder, name)
     command = [sys.executable, "-m", "mokosh.launcher", "run", SCRIPT, f"data={data}", "--out", out]
+    command += ["--backend", "numpy"]
     start = time.perf_counter()
     process = subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env={**os.environ, "MOKOSH_CACHE": folder}

@@ -35,7 +35,7 @@ def compare(count, dimensions, clusters, dtype):
     pairs = []
     for _ in range(ROUNDS):
         workflow = EXAMPLE["KMeans"](points, points[:clusters], STEPS, look_every=STEPS)
-        workflow.prepare(save=False)
+        workflow.prepare(backend="numpy", save=False)
         workflow.results = dict  # the summary is no part of the steps
         pairs.append((timed(workflow.run), timed(numpy_steps, points, points[:clusters])))
     assert workflow.move.step == STEPS + 1

@@ -14,42 +14,51 @@ import tempfile
 import time
 from pathlib import Path
 
+import gpu_peers
 import numpy as np
 import peers
 
 TARGETS = {"mlp": 1.4, "wide": 1.0, "lenet": 1.4, "vgg": 1.0}
+GPU_TARGET, GPU_MLP_OVER_EAGER = 1.0, 5.0
 HOPELESS = 5  # a peer this many times slower than another is timed once: its turns take minutes
 SETTLE_SECONDS = 0.25  # long enough for the last contender's threads to stop spinning
 
 
-def serve(net, contender):
+def field(backend):
+    return peers.PEERS if backend == "numpy" else gpu_peers.PEERS
+
+
+def serve(net, contender, backend, precision):
     """Answer each line on stdin with one turn's samples per second."""
     batch, layers = peers.NETS.get(net) or ast.literal_eval(net)
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((peers.N, 28, 28, 1), np.float32), rng.integers(0, 10, peers.N)
-    steps = max(3, min(peers.N // batch, int(2e10 / peers.flops(layers) / batch)))
-    if contender in peers.PEERS:
-        run = peers.PEERS[contender](batch, layers, x, y)
+    work, rivals = 2e10 if backend == "numpy" else 2e12, field(backend)
+    steps = max(3, min(peers.N // batch, int(work / peers.flops(layers) / batch)))
+    if contender in rivals:
+        run = rivals[contender](batch, layers, x, y, *[precision == "mixed"] * (backend != "numpy"))
     else:
         import ours
 
-        from mokosh.engine import NumpyDevice
+        from mokosh.engine import NumpyDevice, open_device
 
-        device = NumpyDevice(numba=contender == "mokosh")
+        plain = contender == "mokosh-numpy"
+        device = NumpyDevice(numba=False) if plain else open_device(backend, precision=precision)
         turn = ours.trainer_slice(batch, layers, x, y, steps, backend=device)
     for _ in sys.stdin:
         order = rng.permutation(peers.N)[: steps * batch].reshape(steps, batch)
         start = time.perf_counter()
-        if contender in peers.PEERS:
+        if contender in rivals:
             run(order)
-        samples = order.size if contender in peers.PEERS else turn()
+        samples = order.size if contender in rivals else turn()
         print(samples / (time.perf_counter() - start), flush=True)
 
 
-def race(net, contenders, rounds, limit):
+def race(net, contenders, rounds, limit, options):
     """Each contender's samples per second in each round, and the limit measured beside them."""
-    command = [sys.executable, __file__, net, "--serve"]
+    command = [sys.executable, __file__, net, *options, "--serve"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes["env"] = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # the GPU is shared
     workers = {name: subprocess.Popen([*command, name], **pipes) for name in contenders}
 
     def turn(name):
@@ -66,6 +75,7 @@ def race(net, contenders, rounds, limit):
         first = {name: turn(name) for name in contenders}
         best = max(first[name] for name in contenders[1:])
         hopeless = [name for name in contenders[1:] if first[name] * HOPELESS < best]
+        hopeless *= "numpy" in options  # on a GPU, every turn is short
         rates, limits = {name: [] for name in contenders}, []
         for number in range(rounds):
             for name in contenders[:: 1 if number % 2 else -1]:
@@ -87,27 +97,40 @@ def build_limit(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nets", nargs="*", default=list(peers.NETS), help="names or literals")
-    parser.add_argument("--peers", nargs="+", default=list(peers.PEERS), choices=list(peers.PEERS))
+    parser.add_argument("--peers", nargs="+", choices=list(peers.PEERS | gpu_peers.PEERS))
+    parser.add_argument("--backend", default="numpy", choices=["numpy", "opencl", "cuda"])
+    parser.add_argument("--precision", default="float32", choices=["float32", "mixed"])
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--no-numba", action="store_true", help="time the plain numpy path")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        return serve(args.nets[0], args.serve)
+        return serve(args.nets[0], args.serve, args.backend, args.precision)
+    on_gpu, args.peers = args.backend != "numpy", args.peers or list(field(args.backend))
+    if set(args.peers) - set(field(args.backend)):
+        parser.error(f"the peers of {args.backend} are {', '.join(field(args.backend))}")
+    options = ["--backend", args.backend, "--precision", args.precision]
 
     us, missed = "mokosh-numpy" if args.no_numba else "mokosh", False
-    print(f"| GFLOP/s | {us} | {' | '.join(args.peers)} | limit | ratio (range) |")
+    columns = [us, *args.peers, "over eager" if on_gpu else "limit", "ratio (range)"]
+    print(f"| GFLOP/s | {' | '.join(columns)} |")
     print("|---" * (len(args.peers) + 4) + "|")
     with tempfile.TemporaryDirectory() as folder:
-        limit = build_limit(folder)
+        limit = (lambda: 0) if on_gpu else build_limit(folder)
         for net in args.nets:
-            rates, peak = race(net, [us, *args.peers], args.rounds, limit)
+            rates, peak = race(net, [us, *args.peers], args.rounds, limit, options)
             work = peers.flops((peers.NETS.get(net) or ast.literal_eval(net))[1]) / 1e9
             ratios = [ours / max(theirs) for ours, *theirs in zip(*rates.values(), strict=True)]
             speeds = " | ".join(f"{statistics.median(x) * work:.0f}" for x in rates.values())
             ratio, spread = statistics.median(ratios), f"{min(ratios):.2f}-{max(ratios):.2f}"
-            print(f"| `{net}` | {speeds} | {peak:.0f} | {ratio:.2f} ({spread}) |", flush=True)
-            missed |= ratio < (0.5 if args.no_numba else TARGETS.get(net, 0))
+            if on_gpu:
+                eager = np.median(np.divide(rates[us], rates.get("torch", np.nan)))
+                extra = f"{eager:.1f}"
+                missed |= ratio < GPU_TARGET or (net == "mlp" and eager < GPU_MLP_OVER_EAGER)
+            else:
+                extra = f"{peak:.0f}"
+                missed |= ratio < (0.5 if args.no_numba else TARGETS.get(net, 0))
+            print(f"| `{net}` | {speeds} | {extra} | {ratio:.2f} ({spread}) |", flush=True)
     return "a target was missed" if missed else None
 
 

@@ -84,7 +84,8 @@ def flops(layers):
     return total
 
 
-def torch_step(batch, layers, x, y, compiled):
+def torch_parts(layers, x, y, device="cpu"):
+    """The solver, and the loss as a function of a batch's indices."""
     import torch
     from torch import nn
 
@@ -104,15 +105,22 @@ def torch_step(batch, layers, x, y, compiled):
                     "pool": nn.MaxPool2d(2),
                 }[layer]
             )
-    net = nn.Sequential(*mods).to(memory_format=torch.channels_last)
-    xs = torch.from_numpy(x)
+    net = nn.Sequential(*mods).to(device, memory_format=torch.channels_last)
+    xs = torch.from_numpy(x).to(device)
     xs = xs.permute(0, 3, 1, 2) if conv else xs.reshape(N, -1)
-    ys = torch.from_numpy(y)
+    ys = torch.from_numpy(y).to(device)
     opt = torch.optim.SGD(net.parameters(), 0.01, 0.9, fused=True)
 
     def loss(i):
         return nn.functional.cross_entropy(net(xs.index_select(0, i)), ys.index_select(0, i))
 
+    return opt, loss
+
+
+def torch_step(batch, layers, x, y, compiled):
+    import torch
+
+    opt, loss = torch_parts(layers, x, y)
     loss = torch.compile(loss) if compiled else loss
 
     def run(order):
@@ -124,7 +132,7 @@ def torch_step(batch, layers, x, y, compiled):
     return run
 
 
-def jax_step(batch, layers, x, y, scanned):
+def jax_step(batch, layers, x, y, scanned, dtype="float32"):
     import jax
     import jax.numpy as jnp
 
@@ -139,6 +147,7 @@ def jax_step(batch, layers, x, y, scanned):
             params.append((jnp.ones(c), jnp.zeros(c)) if layer == "bn" else ())
 
     def loss(params, a, t):
+        a, params = jax.tree.map(lambda v: v.astype(dtype), (a, params))
         for layer, p in zip(layers, params, strict=True):
             if layer[0] == "conv":
                 a = (
@@ -159,7 +168,7 @@ def jax_step(batch, layers, x, y, scanned):
                 a = a.reshape(batch, a.shape[1] // 2, 2, a.shape[2] // 2, 2, -1).max((2, 4))
             else:
                 a = jnp.tanh(a) if layer == "tanh" else jax.nn.relu(a)
-        return -jnp.take_along_axis(jax.nn.log_softmax(a), t[:, None], 1).mean()
+        return -jnp.take_along_axis(jax.nn.log_softmax(jnp.float32(a)), t[:, None], 1).mean()
 
     def step(state, i, xs, ys):
         p, v = state

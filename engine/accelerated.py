@@ -99,9 +99,9 @@ class AcceleratedUnit(Unit):
 
     def prepare(self) -> Graph | None:
         """Choose the run path and call its init. A recordable unit returns what it records."""
-        self.root.ladder.guard(self._choose_path)
+        self.root._memory_ladder.guard(self._choose_path)
         if self._path != "numpy":
-            self.root.ladder.units.append(self)
+            self.root._memory_ladder.units.append(self)
         for name in (*self.reads, *self.writes):
             if not isinstance(getattr(self, name, None), Array):
                 raise WorkflowError(f'{self.name} reads or writes "{name}", which is no Array.')
@@ -121,21 +121,21 @@ class AcceleratedUnit(Unit):
         if self._path == "numpy":
             self._run_path()
         else:
-            self.root.ladder.run(_PastRun(self), 1, first=self._run_path)
+            self.root._memory_ladder.run(_PastRun(self), 1, first=self._run_path)
 
-    def move_to_numpy(self, plans: Sequence[Plan]) -> None:
-        """Take the numpy path from now on, in `plans` too, with the same Arrays as before."""
+    def move_to_numpy(self) -> dict[Op, Sequence[Op]]:
+        """Take the numpy path from now on, with the same Arrays as before.
+
+        Returns, for recorded ops that can no longer run, what is to run in their place.
+        """
         self._path = "numpy"
         with self._keeping_arrays():
             self.numpy_init()
         if all(op.portable for op in self._recorded):
-            return
+            return {}
         with Graph() as graph, owned_by(self), self._keeping_arrays():
             self.numpy_run()
-        for plan in plans:
-            if self._recorded[0] in plan.ops:
-                start = plan.ops.index(self._recorded[0])
-                plan.ops[start : start + len(self._recorded)] = graph.ops
+        return {op: graph.ops if op is self._recorded[0] else () for op in self._recorded}
 
     @contextmanager
     def _keeping_arrays(self) -> Iterator[None]:
@@ -159,6 +159,9 @@ class AcceleratedUnit(Unit):
         self._path = path
         with self.device.in_user_code():
             getattr(self, f"{path}_init", lambda: None)()
+        if path != "numpy":
+            for array in self.arrays().values():
+                array.storage.download()  # what the init computed there is in no journal
 
     def _has_path(self, path: str) -> bool:
         return hasattr(self, f"{path}_run")

@@ -7,6 +7,7 @@ import inspect
 import logging
 import os
 import re
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,6 +54,7 @@ class Jitted:
         function.__qualname__ = f"{function.__module__}.{function.__qualname__}"
         # numba's disk cache would miss a change in a global or a callee, and needs a source file.
         cache = not self.function.__closure__ and all(map(inspect.ismodule, used.values()))
+        cache &= function.__module__ in sys.modules
         try:
             return numba.njit(function, nogil=True, cache=cache, error_model="numpy")
         except RuntimeError:

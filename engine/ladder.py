@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 from .array import Storage
 from .device import Device
 from .errors import OutOfDeviceMemory
+from .graph import Op
 from .journal import Journal, Work
 from .sizes import size_text
 
@@ -32,7 +33,7 @@ _current: ContextVar[Ladder | None] = ContextVar("ladder", default=None)
 def ladder_for(device: Device) -> Ladder | None:
     """The ladder of the workflow that is running, if a new plan on `device` belongs on it."""
     ladder = _current.get()
-    return ladder if ladder is not None and ladder.device is device and ladder.ready else None
+    return ladder if ladder is not None and ladder.device is device and not ladder._busy else None
 
 
 class Ladder:
@@ -50,6 +51,7 @@ class Ladder:
         self.journal = Journal()
         self._plans: WeakKeyDictionary[Plan, None] = WeakKeyDictionary()  # in order
         self._streaming = self._busy = False
+        self._substitutes: dict[Op, Sequence[Op]] = {}  # for units' own GPU kernels
         self._reason = ""  # of the latest failure
 
     @property
@@ -70,7 +72,7 @@ class Ladder:
 
         def build() -> None:
             if not plan.parts:  # a step down builds every plan, this one too
-                plan.build(self.device, streaming=self._streaming)
+                self._build(plan)
 
         self._plans[plan] = None
         try:
@@ -167,12 +169,16 @@ class Ladder:
             storage.leave_device()
         if self.device.shares_host_memory:
             for unit in self.units:
-                unit.move_to_numpy(plans)
+                self._substitutes |= unit.move_to_numpy()
             self.journal.rewind()  # a numpy_init may have reset an array
         for plan in plans:
-            plan.build(self.device, streaming=self._streaming)
+            self._build(plan)
         self.journal.redo()
         self.device.finish()
+
+    def _build(self, plan: Plan) -> None:
+        plan.ops = [new for op in plan.ops for new in self._substitutes.get(op, [op])]
+        plan.build(self.device, streaming=self._streaming)
 
     def _warn(self, consequence: str) -> None:
         self.fallbacks.append(f"{self._reason.rstrip('.')}; so {consequence}.")

@@ -154,10 +154,10 @@ class Workflow(Unit):
         assert self._scheduler is not None
         self.stopping = False
         self.finished = False
-        with self.root.interrupts.deferred(), self.ladder.in_charge():
+        with self.root.interrupts.deferred(), self._memory_ladder.in_charge():
             finished = self._scheduler.run()
             if self.workflow is None:
-                self.ladder.guard(lambda: self.device.finish())
+                self._memory_ladder.guard(lambda: self.device.finish())
             self.finished = finished
         return self.results() if self.workflow is None else {}
 
@@ -167,7 +167,7 @@ class Workflow(Unit):
 
     def results(self) -> dict[str, Any]:
         """What goes into the result file. A subclass adds its own JSON values."""
-        return {"backend": self.device.backend, "fallbacks": list(self.ladder.fallbacks)}
+        return {"backend": self.device.backend, "fallbacks": list(self._memory_ladder.fallbacks)}
 
     def progress(self) -> tuple[int, int] | None:
         """Steps done and steps in all, where a subclass knows them."""
@@ -233,7 +233,7 @@ class Workflow(Unit):
         return self if self.workflow is None else self.workflow.root
 
     @property
-    def ladder(self) -> Ladder:
+    def _memory_ladder(self) -> Ladder:
         ladder = self.root._ladder
         if ladder is None:
             raise WorkflowError(f"{self.name} has no device before prepare() or run().")
@@ -242,7 +242,7 @@ class Workflow(Unit):
     @property
     def device(self) -> Device:
         """Where the workflow runs now: after a fallback, the NumpyDevice."""
-        return self.ladder.device
+        return self._memory_ladder.device
 
     @property
     def seed(self) -> int:

@@ -34,10 +34,7 @@ BFLOAT16_SINCE = 80
 HEAD = prelude.CUDA + prelude.CUDA_BUILT_IN + prelude.UNROLL + prelude.TENSOR_CORES
 # Products say `fma` where they mean it. Elsewhere, contraction would make bits depend on tuning.
 OPTIONS = ("--fmad=false",)
-DRIVERS = {
-    "cuda-bindings": ("cuda_bindings", "BindingsDriver"),
-    "pycuda": ("cuda_pycuda", "PycudaDriver"),
-}
+DRIVERS = {"cuda-bindings": ".cuda_bindings", "pycuda": ".cuda_pycuda"}
 
 _started_in: list[int] = []  # the process in which CUDA was first used
 
@@ -70,12 +67,12 @@ def _open_driver(library: str | None, index: int) -> cuda.Driver:
     failures = []
     for name in DRIVERS if library is None else [library]:
         try:
-            module = importlib.import_module(f".{DRIVERS[name][0]}", __package__)
+            module = importlib.import_module(DRIVERS[name], __package__)
         except ImportError as error:
             failures.append(f"{name} cannot be imported ({error})")
             continue
         _started_in[:] = [os.getpid()]
-        driver: cuda.Driver = getattr(module, DRIVERS[name][1])(index)
+        driver: cuda.Driver = module.open_driver(index)
         return driver
     extra = "pycuda" if library == "pycuda" else "cuda"
     raise NoSuchDevice(
@@ -175,11 +172,7 @@ class CUDADevice(GpuDevice):
 
     @functools.cached_property
     def _pycuda(self) -> cuda.Driver:
-        return (
-            self._driver
-            if self._driver.library == "pycuda"
-            else _open_driver("pycuda", self._index)
-        )
+        return _open_driver("pycuda", self._index)
 
     @functools.cached_property
     def _pycuda_stream(self) -> Any:
@@ -187,7 +180,7 @@ class CUDADevice(GpuDevice):
         self.finish()
         stream = self._pycuda.stream()
         self._stream = self._driver.adopt(stream)
-        return stream
+        return stream.handle
 
     @property
     def stream(self) -> Any:

@@ -16,7 +16,7 @@ from cuda.bindings import driver as cu
 
 from ..array import Host
 from ..errors import DeviceError, InputError, NoSuchDevice, OutOfDeviceMemory
-from .cuda_driver import STREAM_NON_BLOCKING, Driver, Queued
+from .cuda_driver import STREAM_NON_BLOCKING, Driver, Owned, Queued
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 
@@ -29,14 +29,6 @@ def _call(function: Callable[..., Any], *args: Any) -> Any:
             raise OutOfDeviceMemory(f"CUDA is out of memory: {text}.")
         raise DeviceError(f"CUDA failed: {text}.")
     return values[0] if values else None
-
-
-class _Owned:
-    def __init__(self, handle: Any, keeps: object = None) -> None:
-        self.handle, self._keeps = handle, keeps
-
-    def __int__(self) -> int:
-        return int(self.handle)
 
 
 def _release(process: int, context: Any, free: Callable[[Any], Any], handle: Any) -> None:
@@ -71,8 +63,8 @@ class BindingsDriver(Driver):
         self.size = _call(cu.cuDeviceTotalMem, self._device)
         self._context = _call(cu.cuDevicePrimaryCtxRetain, self._device)
 
-    def _own(self, handle: Any, free: Callable[[Any], Any], keeps: object = None) -> _Owned:
-        owned = _Owned(handle, keeps)
+    def _own(self, handle: Any, free: Callable[[Any], Any], keeps: object = None) -> Owned:
+        owned = Owned(handle, keeps)
         weakref.finalize(owned, _release, os.getpid(), self._context, free, handle).atexit = False
         return owned
 
@@ -87,7 +79,7 @@ class BindingsDriver(Driver):
     def attribute(self, number: int) -> int:
         return int(_call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute(number), self._device))
 
-    def allocate(self, nbytes: int) -> _Owned:
+    def allocate(self, nbytes: int) -> Owned:
         return self._own(_call(cu.cuMemAlloc, nbytes), cu.cuMemFree)
 
     def allocate_locked(self, nbytes: int) -> Host:
@@ -96,49 +88,49 @@ class BindingsDriver(Driver):
         memory.owner = owned  # type: ignore[attr-defined]
         return np.asarray(memoryview(memory).cast("B"))
 
-    def copy_in(self, address: int, host: Host, stream: _Owned) -> None:
+    def copy_in(self, address: int, host: Host, stream: Owned) -> None:
         _call(cu.cuMemcpyHtoDAsync, address, host.ctypes.data, host.nbytes, stream.handle)
 
-    def copy_out(self, host: Host, address: int, stream: _Owned) -> None:
+    def copy_out(self, host: Host, address: int, stream: Owned) -> None:
         _call(cu.cuMemcpyDtoHAsync, host.ctypes.data, address, host.nbytes, stream.handle)
 
-    def copy(self, target: int, source: int, nbytes: int, stream: _Owned) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: Owned) -> None:
         _call(cu.cuMemcpyDtoDAsync, target, source, nbytes, stream.handle)
 
-    def stream(self, flags: int = 0) -> _Owned:
+    def stream(self, flags: int = 0) -> Owned:
         return self._own(_call(cu.cuStreamCreate, flags), cu.cuStreamDestroy)
 
-    def adopt(self, stream: Any) -> _Owned:
-        return _Owned(cu.CUstream(stream.handle), stream)
+    def adopt(self, stream: Owned) -> Owned:
+        return Owned(cu.CUstream(stream.handle.handle), stream)
 
-    def finish(self, stream: _Owned) -> None:
+    def finish(self, stream: Owned) -> None:
         _call(cu.cuStreamSynchronize, stream.handle)
 
-    def event(self, flags: int = 0) -> _Owned:
+    def event(self, flags: int = 0) -> Owned:
         return self._own(_call(cu.cuEventCreate, flags), cu.cuEventDestroy)
 
-    def record(self, event: _Owned, stream: _Owned) -> None:
+    def record(self, event: Owned, stream: Owned) -> None:
         _call(cu.cuEventRecord, event.handle, stream.handle)
 
-    def wait(self, event: _Owned, stream: _Owned | None = None) -> None:
+    def wait(self, event: Owned, stream: Owned | None = None) -> None:
         if stream is None:
             _call(cu.cuEventSynchronize, event.handle)
         else:
             _call(cu.cuStreamWaitEvent, stream.handle, event.handle, 0)
 
-    def seconds(self, start: _Owned, end: _Owned) -> float:
+    def seconds(self, start: Owned, end: Owned) -> float:
         return float(_call(cu.cuEventElapsedTime, start.handle, end.handle)) * 1e-3
 
-    def load(self, image: bytes) -> _Owned:
+    def load(self, image: bytes) -> Owned:
         return self._own(_call(cu.cuModuleLoadData, image), cu.cuModuleUnload)
 
-    def function(self, module: _Owned, name: str) -> tuple[_Owned, int]:
+    def function(self, module: Owned, name: str) -> tuple[Owned, int]:
         function = _call(cu.cuModuleGetFunction, module.handle, name.encode())
         most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        return _Owned(function, module), _call(cu.cuFuncGetAttribute, most, function)
+        return Owned(function, module), _call(cu.cuFuncGetAttribute, most, function)
 
     def launcher(
-        self, function: _Owned, grid: Sequence[int], block: Sequence[int], args: bytes
+        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
     ) -> Queued:
         packed, size = ctypes.create_string_buffer(args), ctypes.c_size_t(len(args))
         words = (
@@ -148,9 +140,9 @@ class BindingsDriver(Driver):
             ctypes.addressof(size),
             _END,
         )
-        extra = _Owned((ctypes.c_void_p * len(words))(*words), (packed, size))
+        extra = Owned((ctypes.c_void_p * len(words))(*words), (packed, size))
 
-        def launch(stream: _Owned) -> None:
+        def launch(stream: Owned) -> None:
             address = ctypes.addressof(extra.handle)
             _call(cu.cuLaunchKernel, function.handle, *grid, *block, 0, stream.handle, 0, address)
 
@@ -177,3 +169,6 @@ class BindingsDriver(Driver):
             _call(cu.cuGraphInstantiate, captured.handle, 0), cu.cuGraphExecDestroy, launches
         )
         return lambda stream: _call(cu.cuGraphLaunch, ready.handle, stream.handle)
+
+
+open_driver = BindingsDriver

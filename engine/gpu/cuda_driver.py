@@ -14,8 +14,18 @@ MAX_THREADS_PER_BLOCK, MAX_SHARED_MEMORY_PER_BLOCK, MULTIPROCESSOR_COUNT = 1, 8,
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
 STREAM_NON_BLOCKING, EVENT_DISABLE_TIMING = 1, 2
 
-Queued = Callable[[Any], object]
+Queued = Callable[["Owned"], object]
 """Puts work on the stream that it is given."""
+
+
+class Owned:
+    """A library's object. `keeps` is whatever must live as long."""
+
+    def __init__(self, handle: Any, keeps: object = None) -> None:
+        self.handle, self._keeps = handle, keeps
+
+    def __int__(self) -> int:
+        return int(self.handle)
 
 
 class Driver(ABC):
@@ -42,53 +52,53 @@ class Driver(ABC):
     def attribute(self, number: int) -> int: ...
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Any: ...
+    def allocate(self, nbytes: int) -> Owned: ...
 
     @abstractmethod
     def allocate_locked(self, nbytes: int) -> Host: ...
 
     @abstractmethod
-    def copy_in(self, address: int, host: Host, stream: Any) -> None: ...
+    def copy_in(self, address: int, host: Host, stream: Owned) -> None: ...
 
     @abstractmethod
-    def copy_out(self, host: Host, address: int, stream: Any) -> None: ...
+    def copy_out(self, host: Host, address: int, stream: Owned) -> None: ...
 
     @abstractmethod
-    def copy(self, target: int, source: int, nbytes: int, stream: Any) -> None: ...
+    def copy(self, target: int, source: int, nbytes: int, stream: Owned) -> None: ...
 
     @abstractmethod
-    def stream(self, flags: int = 0) -> Any: ...
+    def stream(self, flags: int = 0) -> Owned: ...
 
     @abstractmethod
-    def adopt(self, stream: Any) -> Any:
-        """A pycuda stream, as one of this driver's."""
+    def adopt(self, stream: Owned) -> Owned:
+        """A stream of the pycuda driver's, as one of this driver's."""
 
     @abstractmethod
-    def finish(self, stream: Any) -> None: ...
+    def finish(self, stream: Owned) -> None: ...
 
     @abstractmethod
-    def event(self, flags: int = 0) -> Any: ...
+    def event(self, flags: int = 0) -> Owned: ...
 
     @abstractmethod
-    def record(self, event: Any, stream: Any) -> None: ...
+    def record(self, event: Owned, stream: Owned) -> None: ...
 
     @abstractmethod
-    def wait(self, event: Any, stream: Any = None) -> None:
+    def wait(self, event: Owned, stream: Owned | None = None) -> None:
         """Make `stream` wait for the event; with none, wait for it here."""
 
     @abstractmethod
-    def seconds(self, start: Any, end: Any) -> float: ...
+    def seconds(self, start: Owned, end: Owned) -> float: ...
 
     @abstractmethod
-    def load(self, image: bytes) -> Any: ...
+    def load(self, image: bytes) -> Owned: ...
 
     @abstractmethod
-    def function(self, module: Any, name: str) -> tuple[Any, int]:
+    def function(self, module: Owned, name: str) -> tuple[Owned, int]:
         """A kernel, which keeps its module alive, and the largest block that it can run in."""
 
     @abstractmethod
     def launcher(
-        self, function: Any, grid: Sequence[int], block: Sequence[int], args: bytes
+        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
     ) -> Queued: ...
 
     def graph(self, launches: Sequence[Queued]) -> Queued | None:

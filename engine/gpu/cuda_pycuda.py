@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,13 +13,14 @@ import pycuda.driver as cu
 
 from ..array import Host
 from ..errors import DeviceError, InputError, NoSuchDevice, OutOfDeviceMemory
-from .cuda_driver import Driver, Queued
+from .cuda_driver import Driver, Owned, Queued
 
 
 class PycudaDriver(Driver):
     library = "pycuda"
 
     def __init__(self, index: int) -> None:
+        self._unused: list[object] = []
         try:
             cu.init()
         except cu.Error as error:
@@ -40,6 +43,7 @@ class PycudaDriver(Driver):
         with _our_errors():
             self._context.push()
             try:
+                self._unused.clear()
                 yield
             finally:
                 cu.Context.pop()
@@ -47,56 +51,71 @@ class PycudaDriver(Driver):
     def attribute(self, number: int) -> int:
         return int(self._device.get_attribute(cu.device_attribute(number)))
 
-    def allocate(self, nbytes: int) -> Any:
-        return cu.mem_alloc(nbytes)
+    def _own(self, handle: Any, keeps: object = None) -> Owned:
+        """pycuda leaks what is freed on another thread, as the collector may do: `active` frees."""
+        owned = Owned(handle, keeps)
+        weakref.finalize(owned, self._unused.append, handle).atexit = False
+        return owned
+
+    def allocate(self, nbytes: int) -> Owned:
+        return self._own(cu.mem_alloc(nbytes))
 
     def allocate_locked(self, nbytes: int) -> Host:
-        memory: Host = cu.pagelocked_empty(nbytes, np.uint8)
-        return memory
+        memory = cu.pagelocked_empty(nbytes, np.uint8)
+        view: Host = memory[:]
+        weakref.finalize(view, self._unused.append, memory).atexit = False
+        return view
 
-    def copy_in(self, address: int, host: Host, stream: Any) -> None:
-        cu.memcpy_htod_async(address, host, stream)
+    def copy_in(self, address: int, host: Host, stream: Owned) -> None:
+        cu.memcpy_htod_async(address, host, stream.handle)
 
-    def copy_out(self, host: Host, address: int, stream: Any) -> None:
-        cu.memcpy_dtoh_async(host, address, stream)
+    def copy_out(self, host: Host, address: int, stream: Owned) -> None:
+        cu.memcpy_dtoh_async(host, address, stream.handle)
 
-    def copy(self, target: int, source: int, nbytes: int, stream: Any) -> None:
-        cu.memcpy_dtod_async(target, source, nbytes, stream)
+    def copy(self, target: int, source: int, nbytes: int, stream: Owned) -> None:
+        cu.memcpy_dtod_async(target, source, nbytes, stream.handle)
 
-    def stream(self, flags: int = 0) -> Any:
-        return cu.Stream(flags)
+    def stream(self, flags: int = 0) -> Owned:
+        return self._own(cu.Stream(flags))
 
-    def adopt(self, stream: Any) -> Any:
+    def adopt(self, stream: Owned) -> Owned:
         return stream
 
-    def finish(self, stream: Any) -> None:
-        stream.synchronize()
+    def finish(self, stream: Owned) -> None:
+        stream.handle.synchronize()
 
-    def event(self, flags: int = 0) -> Any:
-        return cu.Event(flags)
+    def event(self, flags: int = 0) -> Owned:
+        return self._own(cu.Event(flags))
 
-    def record(self, event: Any, stream: Any) -> None:
-        event.record(stream)
+    def record(self, event: Owned, stream: Owned) -> None:
+        event.handle.record(stream.handle)
 
-    def wait(self, event: Any, stream: Any = None) -> None:
-        event.synchronize() if stream is None else stream.wait_for_event(event)
+    def wait(self, event: Owned, stream: Owned | None = None) -> None:
+        if stream is None:
+            event.handle.synchronize()
+        else:
+            stream.handle.wait_for_event(event.handle)
 
-    def seconds(self, start: Any, end: Any) -> float:
-        return float(end.time_since(start)) * 1e-3
+    def seconds(self, start: Owned, end: Owned) -> float:
+        return float(end.handle.time_since(start.handle)) * 1e-3
 
-    def load(self, image: bytes) -> Any:
-        return cu.module_from_buffer(image)
+    def load(self, image: bytes) -> Owned:
+        return self._own(cu.module_from_buffer(image))
 
-    def function(self, module: Any, name: str) -> tuple[Any, int]:
-        function = module.get_function(name)
-        return function, function.max_threads_per_block
+    def function(self, module: Owned, name: str) -> tuple[Owned, int]:
+        function = module.handle.get_function(name)
+        return self._own(function, module), function.max_threads_per_block
 
     def launcher(
-        self, function: Any, grid: Sequence[int], block: Sequence[int], args: bytes
+        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
     ) -> Queued:
         # What pycuda's prepared calls end in; they would pack the arguments at every launch.
         grid, block = tuple(grid), tuple(block)
-        return lambda stream: function._launch_kernel(grid, block, args, 0, stream)
+        return lambda stream: function.handle._launch_kernel(grid, block, args, 0, stream.handle)
+
+
+# Kept for good: as one of pycuda's context objects dies, it leaves its context current.
+open_driver = functools.cache(PycudaDriver)
 
 
 @contextmanager

@@ -208,10 +208,16 @@ class OpenCLDevice(GpuDevice):
         return program
 
     def _function(self, program: Any, name: str) -> Function:
+        cl = self._cl
         with self.active():
-            kernel, size = self._cl.Kernel(program, name), self._cl.kernel_work_group_info
+            if name not in program.kernel_names.split(";"):
+                raise WorkflowError(
+                    f"OpenCL finds no kernel {name}. If OpenCL C has a function of that name, "
+                    "choose another."
+                )
+            most = cl.kernel_work_group_info.WORK_GROUP_SIZE
             return Function(
-                name, program, kernel.get_work_group_info(size.WORK_GROUP_SIZE, self._device)
+                name, program, cl.Kernel(program, name).get_work_group_info(most, self._device)
             )
 
     def bind(self, call: Call, buffers: Mapping[Array, Buffer]) -> Bound:

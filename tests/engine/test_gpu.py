@@ -85,13 +85,15 @@ def test_small_ops_share_launches(opencl):
 
 @pytest.mark.parametrize("name", STAND_INS[:1] or ["none"])
 def test_cuda_replays_graphs_of_many_steps(name, stand_in):
-    def calls(samples):
-        names = ["cuLaunchKernel", "cuGraphLaunch"]
-        before = [stand_in.count(x) for x in names]
-        classifier(samples).run(backend=open_gpu(name), save=False)
-        return np.subtract([stand_in.count(x) for x in names], before)
-
-    assert (calls(16000) - calls(8000)).sum() < 450  # for 900 more steps of 8 launches each
+    x, calls = Array([0.0], "f4"), ["cuLaunchKernel", "cuGraphLaunch"]
+    with Graph() as graph:
+        x += 1
+    plan = Plan(graph, open_gpu(name))
+    plan.run(1000)
+    before = [stand_in.count(call) for call in calls]
+    plan.run(5123)
+    launches, graphs = np.subtract([stand_in.count(call) for call in calls], before)
+    assert x.mem == 6123 and launches <= 1 and graphs <= 23  # one trip may be timed
 
 
 def test_without_float64_training_works_and_float64_is_refused(opencl):
@@ -185,7 +187,7 @@ class Own(AcceleratedUnit):
     reads, writes = ("x",), ("y",)
     source = """
     /* KERNEL int commented_out(int x) */
-    KERNEL void mix(GLOBAL const float *x, char small, GLOBAL float *y, double wide,
+    KERNEL void blend(GLOBAL const float *x, char small, GLOBAL float *y, double wide,
                     int n, float f) {
         if (GLOBAL_ID(0) < n) y[GLOBAL_ID(0)] += x[GLOBAL_ID(0)] * GAIN + small + wide + f;
     }
@@ -231,8 +233,8 @@ def test_mistakes_in_a_units_own_kernel_are_explained(gpu):
         (Own(geometry={"group": 8192}), "a group has at most"),
         (Own(geometry={"threads": (4, 0)}), "threads must be a whole number"),
         (Own(args=lambda: ["text"], geometry={"threads": 1}), "not 'text'"),
-        (only_y(Own()), "mix takes 6 arguments, not 1"),
-        (Own(args=lambda: [Array([0], "f4"), 1] * 3), "argument 2 of mix"),
+        (only_y(Own()), "blend takes 6 arguments, not 1"),
+        (Own(args=lambda: [Array([0], "f4"), 1] * 3), "argument 2 of blend"),
     ]:
         with pytest.raises(InputError, match=message):
             run_in_loop(unit, backend=gpu())

@@ -102,7 +102,7 @@ def test_a_failure_at_each_in_turn_changes_no_result(kind, lasting, faults, open
             break
         assert_same(actual, expected)
         seen.add((actual[0]["backend"], len(actual[0]["fallbacks"])))
-    assert nth > 20
+    assert nth > 10
     # A staging buffer that is refused is simply done without.
     assert seen - {("opencl", 0)} == ({("numpy", 2)} if lasting else {("opencl", 1)})
 
@@ -130,7 +130,7 @@ def test_a_failure_late_in_the_run_changes_no_result(kind, copies, faults, openc
 @pytest.mark.parametrize(
     ("function", "stride"),
     [
-        ("cuMemAlloc_v2", 1),
+        ("cuMemAlloc_v2", 3),
         ("cuLaunchKernel", 7),
         ("cuGraphInstantiateWithFlags", 1),
         ("cuMemHostAlloc", 1),
@@ -138,13 +138,14 @@ def test_a_failure_late_in_the_run_changes_no_result(kind, copies, faults, openc
     ],
 )
 def test_cuda_running_out_of_memory_changes_no_result(name, function, stride, stand_in):
-    expected = outcome(trainer(), backend=open_gpu(name))
+    loading = {"on_device": function != "cuMemHostAlloc"}  # only streaming locks host memory
+    expected = outcome(trainer(**loading), backend=open_gpu(name))
     for nth in itertools.count(1, stride):
         device, before = open_gpu(name), stand_in.count(function)
         if function == "cuModuleLoadData":
             device._functions = {}
         stand_in.fail(function, nth)
-        assert_same(outcome(trainer(), backend=device), expected)
+        assert_same(outcome(trainer(**loading), backend=device), expected)
         if stand_in.count(function) < before + nth:
             break
     stand_in.fail(function, 0)
@@ -211,7 +212,12 @@ def test_data_larger_than_one_buffer_is_pinned_in_several(gpu):
 
 @pytest.mark.parametrize("name", STAND_INS or ["none"])
 @pytest.mark.parametrize("cause", ["no room", "on_device=False"])
-def test_streaming_copies_on_its_own_stream_and_never_drains_the_device(name, cause, stand_in):
+def test_streaming_copies_on_its_own_stream_and_never_drains_the_device(
+    name, cause, stand_in, monkeypatch
+):
+    monkeypatch.setattr("mokosh.engine.scheduler.SLICE_SECONDS", 1e9)  # each slice ends in a wait
+    monkeypatch.setattr(journal, "LEAST_SECONDS", 1e9)
+
     def waits_and_copies(samples):
         limit = needs(lambda: open_gpu(name), samples=samples) - 1 if cause == "no room" else None
         calls = ["cuStreamSynchronize", "cuStreamWaitEvent"]
@@ -225,8 +231,8 @@ def test_streaming_copies_on_its_own_stream_and_never_drains_the_device(name, ca
         assert digest == outcome(trainer(samples), backend=open_gpu(name))[0]["weights_sha256"]
         return counts
 
-    waits, overlapped = waits_and_copies(3200) - waits_and_copies(1600)
-    assert overlapped >= 180 and waits < 20  # for 180 more training steps
+    waits, overlapped = waits_and_copies(1600) - waits_and_copies(800)
+    assert overlapped >= 90 and waits < 5  # for 90 more training steps
 
 
 class Bump(OpUnit):

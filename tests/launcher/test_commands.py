@@ -106,7 +106,7 @@ def test_log_files_graph_and_dumped_config(capsys):
         ([*RUN, "--seed", "-1"], "seed must be"),
         ([*RUN, "--device", "1"], "no number 1"),
         ([*RUN, "--backend", "nunpy"], 'Did you mean "numpy"'),
-        ([*RUN, "--backend", "cuda"], "no cuda backend"),
+        ([*RUN, "--backend", "opencl", "--device", "99"], "no OpenCL device 99"),
         ([*RUN, "--out", "empty.py"], "cannot make the run folder"),
         ([*RUN, "--result-file", "data"], "cannot write a file at data"),
         ([*RUN, "--result-file", "empty.py/r.json"], "cannot write a file"),
@@ -176,7 +176,7 @@ def test_devices_lists_backends_from_entry_points_too():
     lines = mokosh("devices", env={"PYTHONPATH": "site"}).stdout.splitlines()
     found = dict(line.split(None, 1) for line in lines)
     assert found["numpy"] == found["mine"] and found["numpy"].startswith("CPU")
-    assert found["cuda"].startswith("unavailable") and "No module named 'absent'" in found["lost"]
+    assert "No module named 'absent'" in found["lost"]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")

@@ -167,6 +167,7 @@ int cuDeviceGetAttribute(int *value, int number, int) {
   REQUIRE(known.count(number), INVALID_VALUE);
   return *value = known[number], OK;
 }
+int cuDeviceComputeCapability(int *major, int *minor, int) { return *major = architecture / 10, *minor = architecture % 10, OK; }
 int cuDevicePrimaryCtxRetain(void **context, int) { ENTER(false); return retained = true, *context = &primary, OK; }
 int cuDevicePrimaryCtxRelease_v2(int) { return OK; }
 int cuCtxPushCurrent_v2(void *context) {
@@ -296,6 +297,7 @@ int cuModuleGetFunction(Function **function, Module *module, const char *name) {
   if (!module->functions.count(name)) return NOT_FOUND;
   return *function = made(&module->functions[name]), OK;
 }
+int cuFuncSetBlockShape(Function *, int, int, int) { return OK; }  // pycuda calls it before a launch
 int cuFuncGetAttribute(int *value, int number, Function *function) {
   ENTER(true);
   REQUIRE(live.count(function) && number == 0, INVALID_VALUE);
