@@ -28,7 +28,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MOKOSH_CACHE") or platformdirs.user_cache_dir("mokosh", False))
 
 
-def write_file(path: Path, data: bytes) -> None:
+def write_file(path: Path, data: bytes | memoryview) -> None:
     """Write to a temporary name, sync, then rename: a failure leaves the earlier file whole."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:

@@ -12,12 +12,22 @@ from .calculus import evaluate
 from .expr import Expr, Term, load, select, term
 from .shapes import view
 
+_FIRST, _SECOND = 0x85EBCA6B, 0xC2B2AE35
+
 
 def mix(value: Term) -> Expr:
     """Scramble 32 bits, one to one. The shifts and multipliers are MurmurHash3's finalizer."""
     bits = term(value, np.uint32)
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    bits = (bits ^ (bits >> 16)) * _FIRST
+    bits = (bits ^ (bits >> 13)) * _SECOND
+    return bits ^ (bits >> 16)
+
+
+def mix_number(value: int) -> int:
+    """`mix`, on the host."""
+    bits = value % 2**32
+    bits = (bits ^ (bits >> 16)) * _FIRST % 2**32
+    bits = (bits ^ (bits >> 13)) * _SECOND % 2**32
     return bits ^ (bits >> 16)
 
 

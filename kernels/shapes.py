@@ -95,11 +95,11 @@ class Take(FormulaOp):
     split = 1
 
     def within(self, largest_buffer: int) -> Op:
-        source, indices = self.operands
+        source, *others = self.operands
         if not source.storage.pinned or source.nbytes <= largest_buffer:
             return self
         op = copy.copy(self)
-        op.operands = [*source.in_parts(largest_buffer), indices]
+        op.operands = [*source.in_parts(largest_buffer), *others]
         return op.with_formula(self.formula)
 
     def cores(self, memory: Memory) -> Sequence[Host]:

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+_DATA = "a table, arrays, a folder of images, a manifest, an edflow folder, or a data set's name"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the `mokosh` command, and return its exit status: 2 for bad input, 1 for a failure."""
@@ -22,11 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from mokosh.engine import InputError, MokoshError
 
+    from .logs import printable
+
     try:
         importlib.import_module(f".commands.{args.command}", __package__).execute(args)
         sys.stdout.flush()
     except MokoshError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except MemoryError as error:
         print(
@@ -68,7 +72,8 @@ def _parser() -> argparse.ArgumentParser:
         add("--no-numba", action="store_true", help="run every op in plain numpy")
         return sub
 
-    add = command("run", "run the workflow that a script's build() returns").add_argument
+    run = command("run", "run the workflow that a script's build() returns")
+    add = run.add_argument
     add("script", metavar="SCRIPT", help="a Python file with a function build()")
     add(
         "settings",
@@ -77,6 +82,38 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SETTING",
         help="build()'s arguments: YAML, JSON or TOML files, and key.path=value, which wins",
     )
+    add("--dump-config", action="store_true", help="print the resolved configuration, and exit")
+    _add_run_options(run)
+
+    train = command("train", "pick a network for a data set, and train it")
+    add = train.add_argument
+    add("data", metavar="DATA", help=_DATA)
+    add("--epochs", type=int, metavar="N", help="passes over the data (by its size)")
+    add("--batch-size", type=int, metavar="N", help="samples a step (by the data's size)")
+    add("--lr", type=float, metavar="RATE", help="the peak learning rate (0.003)")
+    add("--validation-ratio", type=float, metavar="SHARE", help="how much to hold out")
+    add("--no-augment", dest="augment", action="store_false", help="never shift or flip images")
+    _add_read_options(train, for_training=True)
+    _add_run_options(train)
+
+    predict = command("predict", "apply a trained model, and print CSV")
+    predict.add_argument("run", metavar="RUN", help="a run's folder, or a model file")
+    predict.add_argument(
+        "file", metavar="FILE", help="a table, arrays, an image, or a folder of them"
+    )
+    _add_read_options(predict, for_training=False)
+
+    inspect = command("inspect", "show a data set as the loader sees it", computes=False)
+    inspect.add_argument("data", metavar="DATA", help=_DATA)
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    _add_read_options(inspect, for_training=True)
+
+    command("devices", "list what can run here, and why the rest cannot", computes=False)
+    return parser
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("run").add_argument
     add("--seed", type=int, default=0, metavar="N", help="decides every random choice (0)")
     add("--out", metavar="RUN", help="the run's folder (a new one under runs/)")
     add("--overwrite", action="store_true", help="replace an earlier run in that folder")
@@ -84,13 +121,37 @@ def _parser() -> argparse.ArgumentParser:
     add("--log-file", metavar="FILE", help="append the log there too")
     add("--log-file-pid", action="store_true", help="put the process id in that file's name")
     add("--log-id", metavar="ID", help="marks each line of the log files (a random one)")
-    add("--dump-config", action="store_true", help="print the resolved configuration, and exit")
     add("--workflow-graph", metavar="FILE", help="write the graph there for Graphviz, then run")
     add("--timings", action="store_true", help="print each unit's time at the end")
 
-    add = command("predict", "apply a trained model, and print CSV").add_argument
-    add("run", metavar="RUN", help="a run's folder, or a model file")
-    add("file", metavar="FILE", help="samples in an npy or IDX file")
 
-    command("devices", "list what can run here, and why the rest cannot", computes=False)
-    return parser
+def _add_read_options(parser: argparse.ArgumentParser, *, for_training: bool) -> None:
+    add = parser.add_argument_group("reading").add_argument
+    if for_training:
+        add(
+            "--target", metavar="NAME", help="the column or array to predict; -1 is the last column"
+        )
+        add("--task", choices=["classification", "regression"], help="where the guess is wrong")
+        add("--categorical", action="append", metavar="NAME", help="a column to take as text")
+        add("--size", type=_size, metavar="HxW", help="resize images to this, or to one number")
+        add("--channels", type=int, choices=[1, 3], help="take images as grey, or as colour")
+        add("--no-cache", dest="cache", action="store_false", help="keep no decoded images on disk")
+    add("--input", metavar="NAME", help="the array that holds the samples")
+    add("--ignore", action="append", metavar="NAME", help="a column to leave out")
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a table's first row has names",
+    )
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--sheet", metavar="NAME", help="which sheet of a workbook (the first)")
+    add("--skip-bad", action="store_true", help="leave damaged images out, and count them")
+    add("--manifest-root", metavar="DIR", help="where a manifest's paths begin (its own folder)")
+    add("--allow-imports", action="store_true", help="run the code that an edflow meta.yaml names")
+
+
+def _size(text: str) -> list[int] | int:
+    try:
+        return [int(side) for side in text.lower().split("x")] if "x" in text.lower() else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give 64, or 48x64, and not {text!r}") from None

@@ -8,9 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from mokosh.engine import InputError
-from mokosh.engine.errors import suggest
-
-from .config_files import (
+from mokosh.engine.config_files import (
     MOST_BYTES,
     MOST_DEPTH,
     PARSE_ERRORS,
@@ -20,6 +18,7 @@ from .config_files import (
     plain,
     read_file,
 )
+from mokosh.engine.errors import suggest
 
 _REFERENCE = re.compile(r"\{\{|\}\}|\{([A-Za-z_][\w-]*(?:/[\w-]+)*)\}")
 _BOOLS = {"yes": True, "on": True, "no": False, "off": False}

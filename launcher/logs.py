@@ -14,6 +14,11 @@ from mokosh.engine import InputError, MokoshError
 _log = logging.getLogger("mokosh")
 
 
+def printable(text: str) -> str:
+    """Text from a user's file, with nothing left in it that a terminal would act on."""
+    return "".join(x if x.isprintable() or x in "\n\t" else ascii(x)[1:-1] for x in text)
+
+
 class Logs(logging.Handler):
     """Shows records as they come, and keeps them for the files that are added later."""
 
@@ -27,9 +32,9 @@ class Logs(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
-            tqdm.write(f"{record.levelname.lower()}: {record.getMessage()}", sys.stderr)
+            tqdm.write(f"{record.levelname.lower()}: {printable(record.getMessage())}", sys.stderr)
         elif not self._quiet:
-            tqdm.write(record.getMessage(), sys.stdout)
+            tqdm.write(printable(record.getMessage()), sys.stdout)
             sys.stdout.flush()
         self.store(record)
 

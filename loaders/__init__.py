@@ -1,7 +1,9 @@
 """Data sets, file formats, splits, normalizers and the loader units."""
 
+from .aeon.loader import AeonLoader
 from .dataset import Dataset
-from .full_batch import FullBatchLoader
+from .formats.edflow import MetaDataset
+from .full_batch import FullBatchLoader, StreamingLoader
 from .normalizers import (
     MeanSubtractor,
     Normalizer,
@@ -9,15 +11,56 @@ from .normalizers import (
     StandardNormalizer,
     WhiteningNormalizer,
 )
+from .options import ReadOptions
+from .pipeline import (
+    Apply,
+    ApplyToBatch,
+    Cast,
+    ChannelsFirst,
+    ChannelsLast,
+    Collate,
+    Crop,
+    Cutout,
+    Flip,
+    OneHot,
+    Pad,
+    Pipeline,
+    Resize,
+    Rotate,
+    Shift,
+    SubtractMean,
+    Transform,
+)
 from .sources import open_dataset
 
 __all__ = [
+    "AeonLoader",
+    "Apply",
+    "ApplyToBatch",
+    "Cast",
+    "ChannelsFirst",
+    "ChannelsLast",
+    "Collate",
+    "Crop",
+    "Cutout",
     "Dataset",
+    "Flip",
     "FullBatchLoader",
     "MeanSubtractor",
+    "MetaDataset",
     "Normalizer",
+    "OneHot",
+    "Pad",
+    "Pipeline",
     "RangeNormalizer",
+    "ReadOptions",
+    "Resize",
+    "Rotate",
+    "Shift",
     "StandardNormalizer",
+    "StreamingLoader",
+    "SubtractMean",
+    "Transform",
     "WhiteningNormalizer",
     "open_dataset",
 ]

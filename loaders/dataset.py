@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,23 @@ Part = ArrayLike | tuple[ArrayLike, ArrayLike]
 class Dataset:
     """A sequence of samples, each a dict. "x" is the input, and "y" any label or target.
 
-    A subclass gives `__len__` and `__getitem__`, and overrides `column` if it can do better.
+    A subclass gives `__len__` and `__getitem__`, and overrides `read` or `column` if it can do
+    better.
 
     Attributes:
         task: "classification", "regression", or None to tell from "y": floats, and several
             numbers a sample, are targets; anything else is a label.
+        notices: What was left out, filled in or guessed in reading it, one sentence each.
+        thread_safe: Several threads may read it at once.
     """
 
     task: str | None = None
+    notices: Sequence[str] = ()
+    thread_safe = False
+    in_memory = False  # it is whole arrays already, so streaming would save nothing
+    decodes = False  # reading a sample takes long
+    varies = False  # reading a sample twice may give different values
+    reading: Mapping[str, Any] | None = None  # for a model: how a new file becomes "x"
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -47,6 +57,86 @@ class Dataset:
         """One key of every sample, stacked along a new first axis."""
         return _stack(key, [self[index][key] for index in range(len(self))])
 
+    def read(self, indices: Host) -> dict[str, Host]:
+        """These samples, stacked by key."""
+        return stack_samples([self[index] for index in indices.tolist()], indices)
+
+    def targets(self) -> Host:
+        """The column "y"."""
+        return self.column("y")
+
+    def for_training(self) -> Dataset:
+        """The data set with an "x" and any "y", where its format has other names for them."""
+        return self
+
+    def fitted(self, train: Host) -> Dataset:
+        """The data set with whatever it learns from data, such as how to fill an empty cell,
+        learned from the samples `train`."""
+        return self
+
+    def resized(self, size: tuple[int, int]) -> Dataset:
+        """The data set with its images decoded at `size`, if it is the one that decodes them."""
+        return self
+
+    def default_normalizer(self) -> Any:
+        """A Normalizer that suits "x" better than the loader's own choice, or None."""
+        return None
+
+    def subset(self, indices: ArrayLike | slice) -> Dataset:
+        """The samples at `indices`, a slice or a mask. Each stays in its split."""
+        from .views import Subset
+
+        return Subset(self, indices)
+
+    def select(self, **keys: str) -> Dataset:
+        """Only some keys, under new names: `select(x="image", y="labels_/age")`."""
+        from .views import Selection
+
+        return Selection(self, keys)
+
+    def view(self, **indices: ArrayLike) -> Dataset:
+        """Pairs or sequences of samples. Row i of each array picks the parts of sample i.
+
+        `view(first=[0, 1], clip=[[0, 1, 2], [1, 2, 3]])` has two samples, with keys such as
+        "first/x", and "clip/x", which is three frames stacked.
+        """
+        from .views import View
+
+        return View(self, indices)
+
+    @staticmethod
+    def concatenate(datasets: Iterable[Any]) -> Dataset:
+        """One after another. Each sample stays in its split."""
+        parts = [as_dataset(part) for part in datasets]
+        if not parts:
+            raise InputError("there are no data sets to concatenate.")
+        return parts[0].followed_by(parts[1:])
+
+    def followed_by(
+        self, others: Sequence[Dataset], splits: Sequence[str] | None = None
+    ) -> Dataset:
+        """`splits` gives a split to this data set, and to each of the others."""
+        from .views import Concatenation
+
+        return Concatenation([self, *others], splits)
+
+    @staticmethod
+    def from_batches(
+        train: Iterable[Any],
+        *,
+        valid: Iterable[Any] | None = None,
+        test: Iterable[Any] | None = None,
+        task: str | None = None,
+    ) -> Dataset:
+        """A stream, such as a PyTorch DataLoader. Each batch is (x, y), or a dict of arrays.
+
+        It is walked once now, and once an epoch, and must give as many samples each time.
+        """
+        from .streams import Stream
+
+        given = zip(SPLITS, (train, valid, test), strict=True)
+        return Stream({split: x for split, x in given if x is not None}, checked_task(task))
+
     @staticmethod
     def from_arrays(
         x: ArrayLike,
@@ -61,8 +151,6 @@ class Dataset:
         `valid` and `test` are each a pair (x, y), or just x if there is no `y`. With neither,
         nothing is copied.
         """
-        if task is not None and task not in TASKS:
-            raise InputError(f'there is no task "{task}". {suggest(task, TASKS)}')
         parts: dict[str, Mapping[str, Any]] = {}
         parts["train"] = {"x": x} if y is None else {"x": x, "y": y}
         for split, part in (("valid", valid), ("test", test)):
@@ -74,11 +162,13 @@ class Dataset:
                 parts[split] = {"x": part[0], "y": part[1]}
             else:
                 raise InputError(f"{split} must be a pair (x, y), as the training data is.")
-        return ArrayDataset(parts, task)
+        return ArrayDataset(parts, checked_task(task))
 
 
 class ArrayDataset(Dataset):
     """Whole columns in memory, given by split and then by key."""
+
+    in_memory = thread_safe = True
 
     def __init__(self, parts: Mapping[str, Mapping[str, Any]], task: str | None = None) -> None:
         self.task = task
@@ -119,8 +209,62 @@ class ArrayDataset(Dataset):
     def column(self, key: str) -> Host:
         return self._columns[key]
 
+    def read(self, indices: Host) -> dict[str, Host]:
+        return {key: values[indices] for key, values in self._columns.items()}
 
-def _stack(what: str, values: Any) -> Host:
+
+def checked_task(task: str | None) -> str | None:
+    if task is not None and task not in TASKS:
+        raise InputError(f'there is no task "{task}". {suggest(task, TASKS)}')
+    return task
+
+
+def as_dataset(source: Any) -> Dataset:
+    """A Dataset for anything that can be indexed, or walked batch by batch."""
+    from .views import Wrapped
+
+    if isinstance(source, Dataset):
+        return source
+    whole = hasattr(source, "__array__")  # an array or a data frame: it is not clear what is "y"
+    if not whole and not isinstance(source, str | bytes | Mapping | tuple | os.PathLike):
+        if hasattr(source, "__len__") and hasattr(source, "__getitem__"):
+            return Wrapped(source)
+        if isinstance(source, Iterable):
+            return Dataset.from_batches(source)
+    raise InputError(
+        f"this needs a Dataset, not {type(source).__name__}. "
+        "Use Dataset.from_arrays(x, y) or open_dataset(path)."
+    )
+
+
+def stack_samples(samples: Sequence[Mapping[str, Any]], numbers: Iterable[int]) -> dict[str, Host]:
+    """Samples by key, less those of their other keys that hold no numbers. `numbers` name them."""
+    named = list(numbers)
+    batch = {}
+    for key, first in samples[0].items():
+        if key in ("x", "y") or _is_numeric(first):
+            for number, sample in zip(named, samples, strict=True):
+                if key not in sample:
+                    raise InputError(f'sample {number} lacks the key "{key}".')
+            batch[key] = _stack(key, [sample[key] for sample in samples], named)
+    return batch
+
+
+def _is_numeric(value: Any) -> bool:
+    try:
+        return np.asarray(value).dtype.kind in "biuf"
+    except ValueError:
+        return False
+
+
+def wrong_shape(what: str, number: int, shape: object, first: int, wanted: object) -> InputError:
+    return InputError(
+        f"{what}: sample {number} has shape {shape}, but sample {first} has {wanted}. "
+        "Pad or resize the samples to one shape."
+    )
+
+
+def _stack(what: str, values: Any, numbers: Sequence[int] | None = None) -> Host:
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -128,10 +272,8 @@ def _stack(what: str, values: Any) -> Host:
         odd = next((row for row, shape in enumerate(shapes) if shape != shapes[0]), None)
         if odd is None:
             raise InputError(f"{what} is ragged. Pad the samples to one shape.") from error
-        raise InputError(
-            f"{what}: sample {odd} has shape {shapes[odd]}, but sample 0 has {shapes[0]}. "
-            "Pad or resize the samples to one shape."
-        ) from error
+        numbers = numbers or range(len(shapes))
+        raise wrong_shape(what, numbers[odd], shapes[odd], numbers[0], shapes[0]) from error
     if not array.ndim:
         raise InputError(f"{what} must have one row for each sample, and is {values!r}.")
     return array

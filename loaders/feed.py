@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -49,6 +50,9 @@ class Feed(OpUnit):
         self.epoch = 0
         self.ends_at = 0  # the step after this epoch's last
         self.epoch_ended = Flag()
+        self._coming: Iterator[dict[str, Host]] | None = (
+            None  # the rest of the epoch's host batches
+        )
 
     def initialize(self) -> None:
         self.source.load(self.seed)
@@ -72,11 +76,12 @@ class Feed(OpUnit):
 
         self._staged: dict[str, Array] = {}
         if self.source.gathers_on_host:
-            example = self.source.host_batch(self._members[:1].repeat(self.batch_size))
-            self._staged = {key: Array(values) for key, values in example.items()}
+            for key, values in self.source.example(self.split).items():
+                self._staged[key] = Array(values.repeat(self.batch_size, axis=0))
             for array in self._staged.values():
                 array.rows = self.rows
-        self.batch = self.source.normalized(self._staged or self.source.emit_gather(self.indices))
+        raw = self._staged or self.source.emit_gather(self.indices)
+        self.batch = self.source.normalized(self.source.augmented(raw, self.split, self.keys))
         self.x, self.y = self.batch["x"], self.batch.get("y")
 
     def fill(self, indices: ArrayLike) -> None:
@@ -89,7 +94,7 @@ class Feed(OpUnit):
             raise InputError(f"fill takes a vector of 1 to {self.order.size} sample indices.")
         if order.min() < 0 or order.max() >= self.source.size:
             raise InputError(f"sample indices must lie in [0, {self.source.size}).")
-        self.epoch += 1
+        self.epoch, self._coming = self.epoch + 1, None
         self.order.map_invalidate()[: len(order)] = order
         self.count.mem, self.cursor.mem = len(order), 0
         self.epoch_key.mem = random_key(self.seed, "samples", self.epoch)
@@ -101,13 +106,32 @@ class Feed(OpUnit):
         self.epoch_ended.set(self.step == self.ends_at - 1)
         self.wake_at = self.step + 1 if self._staged or self.epoch_ended else self.ends_at - 1
         if self._staged:
+            self._stage()
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        super().load_state(state)
+        self._coming = None
+
+    def _stage(self) -> None:
+        coming, self._coming = self._coming, None  # after an error or Ctrl-C, it starts again
+        if coming is None:
             # Worked out here, since reading the cursor would mean waiting for the device.
-            count = int(self.count.map_read())
-            start = (self.step - self.ends_at + ceil_div(count, self.batch_size)) * self.batch_size
-            indices = self.order.map_read()[start : min(start + self.batch_size, count)]
-            for key, values in self.source.host_batch(indices).items():
-                staged = self._staged[key].map_invalidate()
-                staged[: len(values)], staged[len(values) :] = values, values[0]
+            count, size = int(self.count.map_read()), self.batch_size
+            done = self.step - self.ends_at + ceil_div(count, size)
+            order = self.order.map_read()[:count].copy()
+            chunks = (order[start : start + size] for start in range(done * size, count, size))
+            coming = self.source.host_batches(self.split, chunks, int(self.epoch_key.map_read()))
+        batch = next(coming)
+        for key, array in self._staged.items():
+            values = batch[key]
+            if values.shape[1:] != array.shape[1:] or not np.can_cast(values.dtype, array.dtype):
+                raise InputError(
+                    f'"{key}" is {values.dtype}{list(values.shape[1:])} in one sample, but '
+                    f"{array.dtype}{list(array.shape[1:])} in the first. Cast, pad or resize it."
+                )
+            staged = array.map_invalidate()
+            staged[: len(values)], staged[len(values) :] = values, values[0]
+        self._coming = None if self.epoch_ended else coming
 
     def _next_order(self) -> Host:
         if not self.shuffle:

@@ -1,6 +1,7 @@
-"""The loader that holds a whole data set, and gathers batches from it on the device."""
+"""The loader: it pins a whole data set on the device, or streams one that is too large."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,34 +9,48 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, InputError
-from mokosh.engine.array import Host
+from mokosh.engine.array import Host, Shape
 from mokosh.engine.errors import number, suggest, whole_number
+from mokosh.engine.host import available_memory, usable_cores
 from mokosh.engine.random import generator
+from mokosh.engine.sizes import size_text
 
 from . import normalizers
-from .columns import holds_labels, number_labels, numeric
-from .dataset import SPLITS, Dataset
+from .dataset import SPLITS, Dataset, as_dataset
 from .feed import Feed
 from .normalizers import Normalizer
-from .splits import hold_out
+from .pipeline import Pipeline, Resize, Transform
+from .pipeline.base import MODES
+from .pipeline.stages import Stages
+from .reader import Reader, targets_of
+from .splits import divide
+from .streams import Stream
+from .workers import MOST_WORKERS
 
 MOST_SAMPLES = 2**31 - 1  # indices are int32
+MEMORY_SHARE = 0.4  # of what is free: a data set that needs more is streamed
+STATISTICS_BYTES, STATISTICS_DECODES = 32 * 2**20, 4096  # where not all samples can be looked at
 
 
 class FullBatchLoader(Feed):
     """Pins a data set on the device in its stored type, and feeds its training split.
 
-    One kernel gathers, converts and normalises each batch. `feed` gives the other splits.
+    One kernel gathers, augments, converts and normalises each batch. `feed` gives the other splits.
 
     Args:
-        dataset: Leave it out in a subclass that overrides `load_data`.
+        dataset: A Dataset; anything else with `__len__` and `__getitem__`; or an iterable of
+            batches, such as a PyTorch DataLoader. Leave it out if you override `load_data`.
         validation_ratio: The share of the training and validation data to validate on, drawn
             afresh and stratified. None keeps the data set's own split; 0 trains on both.
+        pipeline: A Pipeline, or a list of its ops. Normalisation follows it.
         normalizer: For "x": a Normalizer, or "auto", "none", "range", "feature_range",
             "standard" or "whiten". "auto" standardises each feature, or each channel of images.
         target_normalizer: For regression targets. "auto" standardises them unless they all lie
             in [0, 1]. Losses are in normalised units; predictions are mapped back.
         drop_last: Leave out an epoch's short last batch.
+        streaming: True reads each batch from the data set, ahead of the training and in bounded
+            memory. None does so if the data is too large for memory, or varies between readings.
+        workers: Threads that read and run the pipeline; by default, one for each core.
         on_device: False leaves the data on the host, as it is (memory-mapped, say), and copies
             each batch from there.
         dtype: float32 or float64: the type of the batches, and so of the network.
@@ -43,19 +58,25 @@ class FullBatchLoader(Feed):
     Attributes:
         splits: Sample indices by split.
         classes: The labels, in the order of their numbers in "y"; None unless "y" holds labels.
-        columns: The data by key, not normalised.
+        columns: The data by key, not normalised. Empty when streaming.
+        shapes: The shape of one sample by key, after the pipeline.
     """
+
+    trains_on_rare_classes = False  # True: a class of one sample is no error, and is not validated
 
     def __init__(
         self,
-        dataset: Dataset | None = None,
+        dataset: Dataset | Iterable[Any] | None = None,
         batch_size: int = 64,
         *,
         validation_ratio: float | None = None,
+        pipeline: Pipeline | Iterable[Transform] = (),
         normalizer: Normalizer | str | None = "auto",
         target_normalizer: Normalizer | str | None = "auto",
         shuffle: bool = True,
         drop_last: bool = False,
+        streaming: bool | None = None,
+        workers: int | None = None,
         on_device: bool = True,
         dtype: DTypeLike = "float32",
         name: str | None = None,
@@ -66,24 +87,31 @@ class FullBatchLoader(Feed):
             validation_ratio = number("validation_ratio", validation_ratio, below=1)
         if dtype not in ("float32", "float64", np.float32, np.float64):
             raise InputError(f"dtype must be float32 or float64, not {dtype!r}.")
+        if workers is not None and whole_number("workers", workers, least=0) > MOST_WORKERS:
+            raise InputError(f"workers must be at most {MOST_WORKERS}, not {workers}.")
         self.dataset, self.validation_ratio = dataset, validation_ratio
+        self.pipeline = pipeline if isinstance(pipeline, Pipeline) else Pipeline(pipeline)
+        self.streaming, self.workers = streaming, usable_cores() if workers is None else workers
         self.on_device, self.dtype = on_device, np.dtype(dtype)
         self._choices = normalizers.named(normalizer), normalizers.named(target_normalizer)
         self.classes: list[Any] | None = None
         self.columns: dict[str, Host] = {}
+        self.shapes: dict[str, Shape] = {}
         self._pinned: dict[str, Array] = {}
 
     def load_data(self) -> Dataset:
         """The data set. A subclass may build it here, with `Dataset.from_arrays` for instance."""
         if self.dataset is None:
             raise InputError(f"{self.name} has no data. Pass a Dataset, or override load_data().")
-        return self.dataset
+        return as_dataset(self.dataset)
 
     def gather(self, indices: Host) -> Mapping[str, ArrayLike]:
-        """The given samples by key, in numpy, before normalisation.
+        """The given samples by key, in numpy, before augmentation and normalisation.
 
         This runs at every step if `on_device` is False or a subclass overrides it.
         """
+        if self.streaming:
+            return self._reader.read(indices, upto=self._reader.stages.on_host.start)
         return {key: column[indices] for key, column in self.columns.items()}
 
     def emit_gather(self, indices: Array) -> Mapping[str, Array]:
@@ -105,33 +133,39 @@ class FullBatchLoader(Feed):
 
     def load(self, seed: int = 0) -> None:
         """Read, check and split the data, and fit the normalizers. Later calls do nothing."""
-        if self.columns:
+        if self.shapes:
             return
-        dataset = self.load_data()
-        if not isinstance(dataset, Dataset):
-            raise InputError(
-                f"{self.name} needs a Dataset, not {type(dataset).__name__}. "
-                "Use Dataset.from_arrays(x, y) or open_dataset(path)."
-            )
-        self.size = len(dataset)
-        if not 0 < self.size <= MOST_SAMPLES:
-            raise InputError(f"a data set must have 1 to {MOST_SAMPLES} samples, not {self.size}.")
-        columns = self._read(dataset)
-        self.splits = self._divide(dataset, columns, seed)
-        train = self.splits["train"]
-        self.normalizer = self._choices[0] or normalizers.for_inputs(columns["x"])
-        self.normalizer.fit(columns["x"], train)
-        self.target_normalizer = Normalizer()
-        if "y" in columns and self.classes is None:
-            self.target_normalizer = self._choices[1] or normalizers.for_targets(
-                columns["y"], train
-            )
-            self.target_normalizer.fit(columns["y"], train)
-        self.columns = columns
+        dataset, stages = self._open(), Stages(self.pipeline)
+        y, self.classes = targets_of(dataset)
+        if isinstance(dataset, Stream):
+            if self.validation_ratio:
+                raise InputError("a stream cannot be split. Give Dataset.from_batches a valid=.")
+            self.shuffle = False  # that is the stream's own business
+        labels = None if self.classes is None or y is None else (y, self.classes)
+        ratio, rng = self.validation_ratio, generator(seed, "split")
+        self.splits = divide(dataset, ratio, rng, labels, lenient=self.trains_on_rare_classes)
+        dataset = dataset.fitted(self.splits["train"])
+        self.reading = dataset.reading
+        self._reader = Reader(dataset, stages, y, self.classes, self.dtype, self.workers)
+        self.streaming = self._streams(dataset, stages)
+        self.columns = {} if self.streaming else self._reader.everything()
+        self._fit(dataset, *self._examples(dataset, stages, seed))
 
     @property
     def gathers_on_host(self) -> bool:
-        return not self.on_device or type(self).gather is not FullBatchLoader.gather
+        return bool(self.streaming) or not self.on_device or self._has_own_gather
+
+    @property
+    def _has_own_gather(self) -> bool:
+        return type(self).gather is not FullBatchLoader.gather
+
+    def host_batches(
+        self, split: str, chunks: Iterable[Host], epoch_key: int
+    ) -> Iterator[dict[str, Host]]:
+        """The batch for each of `chunks`, as far as the host takes it."""
+        if self.streaming and not self._has_own_gather:
+            return self._reader.batches(split, chunks, epoch_key)
+        return map(self.host_batch, chunks)
 
     def host_batch(self, indices: Host) -> dict[str, Host]:
         batch = {key: self._storable(np.asarray(x)) for key, x in self.gather(indices).items()}
@@ -141,6 +175,15 @@ class FullBatchLoader(Feed):
                 "one row for each index."
             )
         return batch
+
+    def example(self, split: str) -> dict[str, Host]:
+        """A host batch of one sample, for its shapes and types."""
+        if self.streaming and not self._has_own_gather:
+            return self._reader.read(np.arange(1), split)
+        return self.host_batch(self.splits[split][:1])
+
+    def augmented(self, raw: Mapping[str, Array], split: str, keys: Array) -> dict[str, Array]:
+        return self._reader.stages.emit(raw, split, keys)
 
     def normalized(self, raw: Mapping[str, Array]) -> dict[str, Array]:
         batch = {**raw, "x": self.normalizer.emit(raw["x"], self.dtype)}
@@ -152,40 +195,75 @@ class FullBatchLoader(Feed):
         """Bytes stay bytes; floats take the network's type."""
         return values.astype(self.dtype, copy=False) if values.dtype.kind == "f" else values
 
-    def _read(self, dataset: Dataset) -> dict[str, Host]:
-        keys = dataset.keys()
-        if "x" not in keys:
-            raise InputError(f'samples need the key "x" for their input, and have {keys}.')
-        columns = {key: dataset.column(key) for key in keys}
-        if (y := columns.get("y")) is not None and (
-            dataset.task == "classification" or (dataset.task is None and holds_labels(y))
-        ):
-            self.classes, columns["y"] = number_labels(y)
-        for key, values in columns.items():
-            if values.ndim == 1 and (key == "x" or (key == "y" and self.classes is None)):
-                columns[key] = values[:, None]
-        return {
-            key: numeric(key, values, self.dtype)
-            for key, values in columns.items()
-            if key in ("x", "y") or values.dtype.kind in "biuf"  # names and paths stay behind
-        }
+    def _open(self) -> Dataset:
+        dataset = as_dataset(self.load_data()).for_training()
+        self.size = len(dataset)
+        if not 0 < self.size <= MOST_SAMPLES:
+            raise InputError(f"a data set must have 1 to {MOST_SAMPLES} samples, not {self.size}.")
+        first = next(iter(self.pipeline.ops), None)
+        if isinstance(first, Resize) and first.key == "x" and set(first.modes) == set(MODES):
+            return dataset.resized(first.size)
+        return dataset
 
-    def _divide(self, dataset: Dataset, columns: Mapping[str, Host], seed: int) -> dict[str, Host]:
-        given = dataset.splits()
-        for split in given.keys() - SPLITS:
-            raise InputError(f'there is no split "{split}". {suggest(split, SPLITS)}')
-        splits = {split: np.asarray(given.get(split, ()), np.int64) for split in SPLITS}
-        for split, indices in splits.items():
-            if ((indices < 0) | (indices >= self.size)).any():
-                raise InputError(f"the {split} split has indices outside [0, {self.size}).")
-        if not len(splits["train"]):
-            raise InputError("the data set has no train samples.")
-        if self.validation_ratio is not None:
-            splits["train"], splits["valid"] = hold_out(
-                np.concatenate([splits["train"], splits["valid"]]),
-                self.validation_ratio,
-                generator(seed, "split"),
-                columns["y"] if self.classes else None,
-                self.classes or (),
+    def _streams(self, dataset: Dataset, stages: Stages) -> bool:
+        if stages.on_host and self._has_own_gather:
+            raise InputError(
+                f"{self.name} overrides gather(), so its pipeline can have no op that runs on the "
+                "host at each step. Move the one into the other, with ApplyToBatch."
             )
-        return splits
+        if stages.on_host or isinstance(dataset, Stream):
+            return True
+        own_ops = type(self).emit_gather is not FullBatchLoader.emit_gather
+        if self.streaming is not None or dataset.in_memory or own_ops:
+            if self.streaming and own_ops:
+                raise InputError(f"{self.name} overrides emit_gather(), which needs pinned data.")
+            return bool(self.streaming)
+        log = logging.getLogger("mokosh")
+        if dataset.varies:
+            log.info("the samples differ at each reading, so they are read anew at each epoch")
+            return True
+        needed = self.size * sum(x.nbytes for x in self._reader.read(np.arange(1)).values())
+        if too_large := needed > MEMORY_SHARE * (free := available_memory()):
+            log.info(
+                "streaming: the data takes %s, and %s is free", *map(size_text, (needed, free))
+            )
+        return too_large
+
+    def _examples(
+        self, dataset: Dataset, stages: Stages, seed: int
+    ) -> tuple[Mapping[str, Host], Host]:
+        """Columns as they come out of the pipeline, and the rows of them to learn from."""
+        train, reader, every_op = self.splits["train"], self._reader, len(self.pipeline.ops)
+        if not (
+            self.streaming or dataset.decodes or self.pipeline.active("valid", stages.on_device)
+        ):
+            return self.columns, train
+        if isinstance(dataset, Stream):
+            rows = np.arange(len(dataset.first["x"]))
+            return reader.from_stream(dataset.first, rows, "valid", 0, every_op), rows
+        each = sum(x.nbytes for x in reader.read(train[:1], upto=every_op).values())
+        count = min(len(train), max(16, STATISTICS_BYTES // each))
+        count = min(count, STATISTICS_DECODES) if dataset.decodes or every_op else count
+        picks = np.sort(generator(seed, "statistics").choice(train, count, replace=False))
+        return reader.read_many(picks, every_op), np.arange(count)
+
+    def _fit(self, dataset: Dataset, columns: Mapping[str, Host], rows: Host) -> None:
+        if "y" not in columns or columns["y"].ndim > 1:
+            self.classes = None  # the pipeline has made the labels into something else
+        x = columns["x"]
+        self.normalizer = (
+            self._choices[0] or dataset.default_normalizer() or normalizers.for_inputs(x)
+        )
+        self.normalizer.fit(x, rows)
+        self.target_normalizer = Normalizer()
+        if "y" in columns and self.classes is None:
+            self.target_normalizer = self._choices[1] or normalizers.for_targets(columns["y"], rows)
+            self.target_normalizer.fit(columns["y"], rows)
+        self.shapes = {key: values.shape[1:] for key, values in columns.items()}
+
+
+class StreamingLoader(FullBatchLoader):
+    """A FullBatchLoader that streams, whatever the size of the data."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, streaming=True, **options)

@@ -1,43 +1,112 @@
-"""From what a user names to a data set, or to an array of samples."""
+"""From what a user names to a data set."""
 
+import functools
+import gzip
+import importlib
 import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 from mokosh.engine import InputError
-from mokosh.engine.array import Host
+from mokosh.engine.errors import suggest
 
-from . import catalog
-from .dataset import Dataset
-from .formats import idx, npy
+from . import catalog, formats
+from .dataset import Dataset, as_dataset
+from .formats import idx
+from .images import looks_like_image
+from .named_arrays import open_named
+from .options import ReadOptions
+from .tables.dataset import open_table
+
+HEAD_BYTES = 4096
 
 
-def open_dataset(source: str | os.PathLike[str]) -> Dataset:
-    """A folder of IDX files, or one of the names "fashion-mnist" and "mnist".
+def open_dataset(source: Any, **options: Any) -> Dataset:
+    """A file or a folder in any known format; "fashion-mnist" or "mnist"; or a sequence of samples.
 
-    A name is looked up in the cache and in /usr/share/datasets, and else downloaded.
+    A name is looked up in the cache and in /usr/share/datasets, and else downloaded. The options
+    are those of `ReadOptions`.
     """
+    known = [field.name for field in fields(ReadOptions)]
+    for name in options.keys() - known:
+        raise InputError(f'open_dataset has no option "{name}". {suggest(name, known)}')
+    settings = ReadOptions(**options)
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a data set is given by a path or a name, not by {source!r}.")
+        if not hasattr(source, "__len__") and not hasattr(source, "__iter__"):
+            raise InputError(f"a data set is given by a path or a name, not by {source!r}.")
+        return as_dataset(source)
     path = Path(source).expanduser()
-    if source in catalog.CATALOG and not (path.is_dir() and idx.find_files(path)):
-        path = catalog.locate(str(source))
-    if not path.is_dir():
-        raise InputError(
-            f"{source} {'is not a folder' if path.exists() else 'does not exist'}. Give a folder "
-            f"of IDX files, or one of the names {' and '.join(catalog.CATALOG)}."
-        )
-    return idx.open_folder(path)
+    with reading(path):
+        if source in catalog.CATALOG and not (path.is_dir() and _holds_data(path)):
+            path = catalog.locate(str(source))
+        if not path.exists():
+            raise InputError(
+                f"{source} does not exist. Give a file or a folder of data, or one of the names "
+                f"{' and '.join(catalog.CATALOG)}."
+            )
+        reader = format_of(path)
+        if hasattr(reader, "open_dataset"):
+            dataset: Dataset = reader.open_dataset(path, settings)
+            return dataset
+        if hasattr(reader, "open_sheet"):
+            return open_table(functools.partial(reader.open_sheet, path, settings), settings)
+        return open_named(str(path), reader.open_arrays(path), settings)
 
 
-def read_samples(path: Path) -> Host:
-    """The array in an npy or IDX file, told apart by content."""
+def _holds_data(folder: Path) -> bool:
+    """A folder with a data set's name may as well hold runs of it, or notes."""
+    return bool(idx.find_files(folder)) or (folder / "train").is_dir()
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            start = file.read(len(npy.MAGIC))
+        yield
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    if start == npy.MAGIC:
-        return npy.read_npy(path)
-    if start[:2] in (b"\0\0", b"\x1f\x8b"):
-        return idx.read_idx(path)
-    raise InputError(f"{path} is neither an npy nor an IDX file. Save the samples with numpy.save.")
+        raise InputError(
+            f"cannot read {error.filename or path}: {error.strerror or error}."
+        ) from error
+
+
+def head_of(path: Path) -> bytes | None:
+    if path.is_dir():
+        return None
+    if path.exists() and not path.is_file():
+        raise InputError(
+            f"{path} is a pipe or a device, which cannot be read twice. Save it to a file."
+        )
+    with path.open("rb") as file:
+        if file.peek(2)[:2] != b"\x1f\x8b":
+            return file.read(HEAD_BYTES)
+        try:
+            return gzip.GzipFile(fileobj=file).read(HEAD_BYTES)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"{path} is damaged: {error}. Fetch or write it again.") from error
+
+
+def _formats() -> Iterator[Any]:
+    """Those of other packages come first."""
+    for entry in entry_points(group="mokosh.formats"):
+        try:
+            yield entry.load()
+        except ImportError as error:
+            raise InputError(f"the {entry.name} format cannot be imported: {error}.") from error
+    for name in formats.BUILT_IN:
+        yield importlib.import_module(f"{formats.__name__}.{name}")
+
+
+def format_of(path: Path) -> Any:
+    head = head_of(path)
+    if found := next((reader for reader in _formats() if reader.claims(path, head)), None):
+        return found
+    if looks_like_image(head or b""):
+        raise InputError(f"{path} is one image. Give the folder that has a folder for each class.")
+    raise InputError(
+        f"{path} is in no format that Mokosh knows: those are CSV, TSV, Parquet, xlsx, npy, npz, "
+        "IDX, HDF5, aeon manifests and edflow folders. If it is an archive, unpack it."
+    )

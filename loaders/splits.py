@@ -7,6 +7,43 @@ import numpy as np
 
 from mokosh.engine import InputError
 from mokosh.engine.array import Host
+from mokosh.engine.errors import suggest
+
+from .dataset import SPLITS, Dataset
+
+
+def divide(
+    dataset: Dataset,
+    ratio: float | None,
+    rng: np.random.Generator,
+    labels: tuple[Host, Sequence[Any]] | None,
+    *,
+    lenient: bool = False,
+) -> dict[str, Host]:
+    """A data set's splits, checked; with a `ratio`, training and validation are drawn afresh.
+
+    `labels` are the samples' class numbers, and the classes. With `lenient`, a class of one
+    sample goes to training.
+    """
+    given = dataset.splits()
+    for split in given.keys() - SPLITS:
+        raise InputError(f'there is no split "{split}". {suggest(split, SPLITS)}')
+    splits = {split: np.asarray(given.get(split, ()), np.int64) for split in SPLITS}
+    for split, indices in splits.items():
+        if ((indices < 0) | (indices >= len(dataset))).any():
+            raise InputError(f"the {split} split has indices outside [0, {len(dataset)}).")
+    if not len(splits["train"]):
+        raise InputError("the data set has no train samples.")
+    if ratio is not None:
+        pool = np.concatenate([splits["train"], splits["valid"]])
+        alone = np.zeros(len(pool), bool)
+        if lenient and labels is not None:
+            alone = np.bincount(labels[0][pool])[labels[0][pool]] == 1
+        train, splits["valid"] = hold_out(
+            pool[~alone], ratio * (not alone.all()), rng, *labels or ()
+        )
+        splits["train"] = np.concatenate([train, pool[alone]])
+    return splits
 
 
 def hold_out(

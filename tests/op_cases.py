@@ -9,6 +9,8 @@ import pytest
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, gradients
+from mokosh.kernels.windows import PLACE_BITS
+from mokosh.kernels.windows import windows as picked_windows
 
 TOLERANCE = {"float32": 1e-5, "float64": 1e-13}
 
@@ -175,6 +177,32 @@ def shape_cases():
             lambda x, picks=picks: x[picks.clip(0, 10)] * 3,
             smooth=False,
         )
+
+    for shape in [(6, 7, 9), (6, 7, 9, 1), (6, 7, 9, 3), (6, 5, 4, 19)]:
+        yield windows_case(shape)
+
+
+def windows_case(shape):
+    rng, picks = np.random.default_rng(4), np.array([5, 0, 3, 3, 1])
+    rows, columns = (rng.integers(shape[axis], size=(5, axis + 3)) for axis in (1, 2))
+    marks = [rng.integers(4, size=x.shape) for x in (rows, columns)]
+    maps = [
+        (x | mark << PLACE_BITS).astype("i4")
+        for x, mark in zip((rows, columns), marks, strict=True)
+    ]
+
+    def expected(x):
+        pixels = x[picks[:, None, None], rows[:, :, None], columns[:, None]]
+        pixels[marks[0][:, :, None] & marks[1][:, None] > 0] = 0
+        return pixels * 3 + 1
+
+    return Case(
+        f"take_windows-{shape}".replace(" ", ""),
+        lambda x: picked_windows(ops.take(x, Array(picks)), *map(Array, maps)) * 3 + 1,
+        (shape,),
+        expected,
+        smooth=False,
+    )
 
 
 def reduce_cases():

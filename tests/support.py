@@ -6,8 +6,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from mokosh.engine import Array, Countdown, Graph, NumpyDevice, Plan, Workflow
+from mokosh.launcher import main
+from mokosh.loaders import open_dataset
+from mokosh.loaders.inspection import inspect_dataset
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -90,6 +94,21 @@ def mokosh(*args, env=None, **options):
         timeout=300,
         **options,
     )
+
+
+def in_process(capsys, *args):
+    """Run the command here, and return its exit status, its output and its errors."""
+    return main(list(map(str, args))), *capsys.readouterr()
+
+
+def facts_of(source, **options):
+    return inspect_dataset(open_dataset(source, **options))
+
+
+def write_image(path, pixels, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(path, **options)
+    return str(path)
 
 
 def idx_bytes(array):

@@ -18,6 +18,7 @@ from .layers import (
 )
 from .losses import MSE, BinaryCrossEntropy, CrossEntropy, Loss
 from .model import Model
+from .recipes import suitable_trainer
 from .schedules import Constant, Cosine, Step, WarmUp
 from .solvers import SGD, AdamW
 from .trainer import Trainer
@@ -49,4 +50,5 @@ __all__ = [
     "Tanh",
     "Trainer",
     "WarmUp",
+    "suitable_trainer",
 ]

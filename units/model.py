@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,15 @@ from mokosh.engine.array import Host
 from mokosh.engine.ladder import Ladder
 from mokosh.engine.runs import MODEL
 from mokosh.engine.storage import load_state, save_state, under
-from mokosh.loaders import Normalizer
+from mokosh.loaders import Normalizer, Pipeline, ReadOptions
 from mokosh.loaders.columns import numeric
+from mokosh.loaders.inputs import read_inputs
+from mokosh.loaders.pipeline.stored import restore_pipeline
 
 from . import layers as built_in
 from .layers import Layer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no "reading" and no "pipeline"
 BATCH_SIZES = (1, 16, 128)  # a plan is compiled for each, when first needed
 
 
@@ -39,7 +41,7 @@ class Model:
 
     Attributes:
         classes: The labels, in the order of the probabilities; None for regression.
-        input_shape: The shape of one sample.
+        input_shape: The shape of one sample, after the pipeline.
     """
 
     def __init__(
@@ -49,10 +51,12 @@ class Model:
         device: Device | None = None,
         *,
         fallback: bool = True,
+        pipeline: Pipeline | None = None,
     ) -> None:
         self._state, self._device, self._fallback = dict(state), device, fallback
         self.classes: list[Any] | None = state["classes"]
         self.input_shape = tuple(state["input_shape"])
+        self._pipeline = pipeline or restore_pipeline(state.get("pipeline", ()))
         self._dtype = np.dtype(state["dtype"])
         self._normalizer = Normalizer.from_state(under(state, "normalizer/"))
         self._target_normalizer = Normalizer.from_state(under(state, "target_normalizer/"))
@@ -79,10 +83,12 @@ class Model:
         custom_layers: Sequence[type[Layer]] = (),
         device: Device | None = None,
         fallback: bool = True,
+        pipeline: Pipeline | None = None,
     ) -> Model:
         """Read a run's folder, or a model file. No code is ever imported on a file's word.
 
         A model that does not fit on its GPU moves to the NumpyDevice, unless `fallback` is False.
+        `pipeline` is needed only if the training one had functions or ops of your own.
         """
         file = Path(path) / MODEL if Path(path).is_dir() else Path(path)
         if not file.is_file():
@@ -91,7 +97,7 @@ class Model:
             )
         state = load_state(file, "model", FORMAT_VERSION)
         try:
-            return cls(state, custom_layers, device, fallback=fallback)
+            return cls(state, custom_layers, device, fallback=fallback, pipeline=pipeline)
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
         except (LookupError, TypeError, ValueError) as error:
@@ -102,7 +108,26 @@ class Model:
 
     def outputs(self, x: ArrayLike) -> Host:
         """The last layer's outputs. Samples are given as the training data was, not normalised."""
-        samples = self.conform(x)
+        return self._outputs(self.conform(x))
+
+    def outputs_for_file(
+        self, path: str | os.PathLike[str], **options: Any
+    ) -> Iterator[tuple[Host, Sequence[str] | None]]:
+        """`outputs` for a file or a folder like the training data, a part at a time.
+
+        With each part come the names of its image files, or None. The options are those of
+        `ReadOptions`.
+        """
+        done, reading = 0, self._state.get("reading")
+        for x, names in read_inputs(Path(path), reading, self.input_shape, ReadOptions(**options)):
+            try:
+                samples = self.conform(x, first=done)
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from error
+            done += len(samples)
+            yield self._outputs(samples), names
+
+    def _outputs(self, samples: Host) -> Host:
         size = next((size for size in BATCH_SIZES if size >= len(samples)), BATCH_SIZES[-1])
         inputs, plan, outputs = self._plan(size)
         results = np.empty((len(samples), *outputs.shape[1:]), outputs.dtype)
@@ -145,8 +170,13 @@ class Model:
             labels = np.array(self.classes)
         return labels[outputs.argmax(1)], outputs
 
-    def conform(self, x: ArrayLike) -> Host:
-        """`x` as rows of samples. It may be flat rows, one bare sample, or lack axes of 1."""
+    def conform(self, x: Any, *, first: int = 0) -> Host:
+        """`x` as rows of samples, through any pipeline. `first` numbers them, in an error.
+
+        With no pipeline, it may be flat rows, one bare sample, or lack axes of 1.
+        """
+        if any(op.key == "x" and "infer" in op.modes for op in self._pipeline.ops):
+            x = self._pipeline.inputs(x) if len(x) else np.empty((0, *self.input_shape))
         samples, wanted = np.asarray(x), [n for n in self.input_shape if n != 1]
 
         def fits(shape: Sequence[int]) -> bool:
@@ -162,7 +192,7 @@ class Model:
                     f"shape {samples.shape}. Put the samples along the first axis, channels last."
                 )
             samples = samples[None]
-        return numeric("the input", samples, self._dtype)
+        return numeric("the input", samples, self._dtype, first + np.arange(len(samples)))
 
     def _build(self) -> None:
         """Walk one sample through the layers, so that each can be given its weights."""

@@ -15,6 +15,7 @@ from mokosh.engine.errors import whole_number
 from mokosh.engine.runs import MODEL
 from mokosh.engine.storage import State, require_finite, under
 from mokosh.loaders import FullBatchLoader, Normalizer
+from mokosh.loaders.pipeline.stored import describe_pipeline
 
 from .evaluation import Evaluation
 from .layers import Layer
@@ -112,7 +113,7 @@ class Trainer(Workflow):
     def initialize(self) -> None:
         loader = self.loader
         loader.load(self.seed)
-        if isinstance(self.loss, DefaultLoss) and "y" not in loader.columns:
+        if isinstance(self.loss, DefaultLoss) and "y" not in loader.shapes:
             raise InputError(
                 "the data has no labels or targets. Give it some; or, to train an autoencoder "
                 "that reproduces its input, pass loss=MSE()."
@@ -124,7 +125,7 @@ class Trainer(Workflow):
             raise InputError(f"{self.loss.name} needs targets in [0, 1], with no normalizer.")
         sizes = ", ".join(f"{len(x):,} {split}" for split, x in loader.splits.items() if len(x))
         kind = f"{len(loader.classes)} classes" if loader.classes else "regression"
-        self.log.info("data: %s; shape %s; %s", sizes, loader.columns["x"].shape[1:], kind)
+        self.log.info("data: %s; shape %s; %s", sizes, loader.shapes["x"], kind)
 
     def run(self, **options: Any) -> dict[str, Any]:
         if options or self._scheduler is None:
@@ -156,7 +157,8 @@ class Trainer(Workflow):
         """The best model on validation so far, or with no validation the last epoch's."""
         if not self._best:
             raise MokoshError("there is no model before the first epoch has ended. Call run().")
-        return Model(self._model_state(), [type(layer) for layer in self.layers], self.device)
+        layers = [type(layer) for layer in self.layers]
+        return Model(self._model_state(), layers, self.device, pipeline=self.loader.pipeline)
 
     def results(self) -> dict[str, Any]:
         digest = hashlib.sha256()
@@ -235,19 +237,21 @@ class Trainer(Workflow):
     def _target_normalizer(self) -> Normalizer:
         """Data without "y" is its own target."""
         return (
-            self.loader.target_normalizer if "y" in self.loader.columns else self.loader.normalizer
+            self.loader.target_normalizer if "y" in self.loader.shapes else self.loader.normalizer
         )
 
     def _model_state(self) -> State:
         loader = self.loader
         return {
             "layers": describe_layers(self.layers),
-            "input_shape": loader.x.shape[1:],
+            "input_shape": loader.shapes["x"],
             "target_shape": loader.batch.get("y", loader.x).shape[1:],
             "dtype": loader.dtype.name,
             "classes": loader.classes,
             "activation": self.loss.activation,
             "epoch": self.best_epoch,
+            "reading": loader.reading,
+            "pipeline": describe_pipeline(loader.pipeline),
             **{f"weights/{key}": values for key, values in self._best.items()},
             **{f"normalizer/{k}": v for k, v in loader.normalizer.state().items()},
             **{f"target_normalizer/{k}": v for k, v in self._target_normalizer().state().items()},

@@ -9,10 +9,11 @@ from ..array import Array, Host, aligned_bytes
 from ..device import Device, Launch, Tape, UserKernel
 from ..errors import InputError, OutOfDeviceMemory, WorkflowError, whole_number
 from ..graph import Op
+from ..host import usable_cores
 from ..jit import Jitted, numba_missing, with_globals
 from .compiler import load_function
 from .tape import CpuTape, Native
-from .target import host_target, usable_cores
+from .target import host_target
 from .user_kernel import FunctionCall, FunctionKernel
 
 MOST_THREADS = 1024

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -72,37 +69,3 @@ def host_target(threads: int, isa: str | None = None) -> Target:
     if isa not in VECTOR_UNITS:
         raise InputError(f'there is no instruction set "{isa}". {suggest(isa, VECTOR_UNITS)}')
     return Target(isa, triple, llvm.get_host_cpu_name(), features.flatten(), threads)
-
-
-def usable_cores(system: Path = Path("/")) -> int:
-    """The physical cores that this process may use, by its affinity and its cgroups' quotas."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cores = set()
-    for cpu in os.sched_getaffinity(0):
-        # Two hyperthreads share one set of multipliers, which one thread of ours fills.
-        siblings = system / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-        cores.add(_read(siblings) or str(cpu))
-    return max(1, int(min(len(cores), _cgroup_quota(system))))
-
-
-def _cgroup_quota(system: Path) -> float:
-    quota = math.inf
-    for line in _read(system / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        group = Path(name.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = system / "sys/fs/cgroup" / controllers / level
-            fields = _read(folder / "cpu.max").split() or [
-                _read(folder / "cpu.cfs_quota_us"),
-                _read(folder / "cpu.cfs_period_us"),
-            ]
-            if all(field.isdigit() for field in fields):
-                quota = min(quota, int(fields[0]) / int(fields[1]))
-    return quota
-
-
-def _read(path: Path) -> str:
-    with suppress(OSError):
-        return path.read_text().strip()
-    return ""

@@ -17,8 +17,8 @@ import numpy as np
 
 from ..array import Array, Host
 from ..cache import cache_key, recall, remember
-from ..cpu.target import usable_cores
 from ..errors import DeviceError, InputError, NoSuchDevice, WorkflowError, suggest
+from ..host import usable_cores
 from ..sizes import size_text
 from . import cuda_driver as cuda
 from . import prelude

@@ -16,9 +16,13 @@ SIDE = 32  # of a transposed tile: a warp reads or writes one whole row of it
 
 
 def take_kernel(
-    target: GpuTarget, parts: Sequence[Array], indices: Array, formula: Formula
+    target: GpuTarget,
+    parts: Sequence[Array],
+    indices: Array,
+    formula: Formula,
+    window: tuple[Array, Array, int] | None = None,
 ) -> GpuKernel:
-    """`parts` hold the source's rows, one part after another."""
+    """`parts` hold the source's rows, one part after another. For `window`, see `TakeWindows`."""
     shape, dtype = formula[0][0].shape, parts[0].dtype
     space, width = Space.matrix(shape, 1), math.prod(shape[1:])
     lanes = space.lanes(touched(formula))
@@ -36,9 +40,26 @@ def take_kernel(
             start += before.shape[0]
             with kernel.when(f"whole >= {start}"):
                 kernel.add(f"source = {kernel.pointer(part)};", f"pick = whole - {start};")
-        values = read(kernel, f"source + (idx)pick * {width} + column", dtype, lanes)
+        kernel.add(f"source += (idx)pick * {math.prod(parts[0].shape[1:])};")
+        if window is None:
+            values = read(kernel, "source + column", dtype, lanes)
+        else:
+            values = [_pixel(kernel, parts[0], *window, f"(column + {n})") for n in range(lanes)]
         store(kernel, formula, space, lanes, values)
     return kernel
+
+
+def _pixel(
+    kernel: GpuKernel, source: Array, rows: Array, columns: Array, bits: int, at: str
+) -> str:
+    """Element `at` of this sample's window."""
+    height, width, mask = rows.shape[1], columns.shape[1], (1 << bits) - 1
+    channels = math.prod(source.shape[3:])
+    y = kernel.let("u32", f"{kernel.pointer(rows)}[row * {height} + {at} / {width * channels}]")
+    x = kernel.let("u32", f"{kernel.pointer(columns)}[row * {width} + {at} / {channels} % {width}]")
+    place = f"((idx)({y} & {mask}) * {source.shape[2]} + ({x} & {mask})) * {channels}"
+    value = f"({y} & {x}) > {mask} ? 0 : source[{place} + {at} % {channels}]"
+    return kernel.let(c_type(source.dtype), value)
 
 
 def transpose_kernel(

@@ -5,16 +5,12 @@ import math
 import re
 import sys
 from argparse import Namespace
-from pathlib import Path
 
-from mokosh.engine import InputError
-from mokosh.loaders.sources import read_samples
 from mokosh.units import Model
 
 from ..logs import logging_to_terminal
 from .devices import device_from
-
-ROWS_AT_ONCE = 4096
+from .inspect import read_options
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
@@ -22,23 +18,23 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 def execute(args: Namespace) -> None:
     with logging_to_terminal(quiet=True):
         model = Model.load(args.run, device=device_from(args), fallback=not args.no_fallback)
-        samples = read_samples(Path(args.file))
-        try:
-            samples = model.conform(samples)
-        except InputError as error:
-            raise InputError(f"{args.file}: {error}") from error
         writer = csv.writer(sys.stdout, lineterminator="\n")
-        for start in range(0, max(len(samples), 1), ROWS_AT_ONCE):
-            outputs = model.outputs(samples[start : start + ROWS_AT_ONCE])
+        parts = model.outputs_for_file(args.file, **read_options(args))
+        for number, (outputs, names) in enumerate(parts):
             predictions, probabilities = model.interpret(outputs)
             width = math.prod(predictions.shape[1:])
-            if start == 0:
-                writer.writerow(_header(model, width))
+            if number == 0:
+                writer.writerow(
+                    map(_as_text, _header(model, width) + ["file"] * (names is not None))
+                )
             if probabilities is None:
-                writer.writerows(predictions.reshape(-1, width).astype(str))
+                rows = predictions.reshape(-1, width).astype(str).tolist()
             else:
-                for label, row in zip(predictions, probabilities.tolist(), strict=True):
-                    writer.writerow([_as_text(str(label)), *(f"{p:.7g}" for p in row)])
+                pairs = zip(predictions, probabilities.tolist(), strict=True)
+                rows = [[_as_text(str(label)), *(f"{p:.7g}" for p in row)] for label, row in pairs]
+            for row, name in zip(rows, names or (), strict=False):
+                row.append(_as_text(name.encode(errors="backslashreplace").decode()))
+            writer.writerows(rows)
 
 
 def _header(model: Model, width: int) -> list[str]:

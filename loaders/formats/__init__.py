@@ -1,1 +1,25 @@
-"""File formats, one to a file."""
+"""File formats, one to a file. Another package adds one under the entry point `mokosh.formats`.
+
+A format is a module, or any object, with these:
+
+    claims(path, head) -> bool      `head` is the file's first bytes, gunzipped; None for a folder
+    open_dataset(path, options)     gives a Dataset; `options` is a ReadOptions
+
+A format of tables gives `open_sheet(path, options, known)` in place of the second, and one of
+named arrays `open_arrays(path)`.
+"""
+
+# In the order in which they are asked: those that know their files by content come first.
+BUILT_IN = (
+    "edflow",
+    "idx",
+    "npy",
+    "hdf5",
+    "parquet",
+    "xlsx",
+    "npz",
+    "manifest",
+    "split_files",
+    "image_folder",
+    "delimited",
+)

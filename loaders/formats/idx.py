@@ -13,18 +13,25 @@ from mokosh.engine import InputError
 from mokosh.engine.array import Host
 
 from ..dataset import ArrayDataset, Dataset
+from ..named_arrays import SPLIT_WORDS
+from ..options import ReadOptions
 
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 MOST_DIMENSIONS = 8
 MOST_COMPRESSION = 1032  # deflate cannot shrink anything further
 BLOCK = 1 << 20
 
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "valid": {"valid", "val", "validation"},
-    "test": {"test", "testing", "t10k"},
-}
 _KEY_WORDS = {"x": {"images", "image"}, "y": {"labels", "label"}}
+
+
+def claims(path: Path, head: bytes | None) -> bool:
+    if head is None:
+        return bool(find_files(path))
+    return len(head) > 3 and head[:2] == b"\0\0" and head[2] in TYPES
+
+
+def open_arrays(path: Path) -> dict[str, Host]:
+    return {"x": read_idx(path)}
 
 
 def read_idx(path: Path) -> Host:
@@ -69,21 +76,24 @@ def find_files(folder: Path) -> dict[str, dict[str, Path]]:
         key = next((key for key, own in _KEY_WORDS.items() if own & words), None)
         if key is None or name[0] == "." or path.is_dir() or not re.search("idx|ubyte", name):
             continue
-        split = next((split for split, own in _SPLIT_WORDS.items() if own & words), "train")
+        split = next((split for split, own in SPLIT_WORDS.items() if own & words), "train")
         other = found.setdefault(split, {}).setdefault(key, path)
         if other != path and name != f"{other.name.lower()}.gz":
             raise InputError(
                 f"{folder} has two files for the same {split} data, {other.name} and {path.name}. "
                 "Move one away."
             )
-    return {split: found[split] for split in _SPLIT_WORDS if split in found}
+    return {split: found[split] for split in SPLIT_WORDS if split in found}
 
 
-def open_folder(folder: Path) -> Dataset:
-    try:
-        files = find_files(folder)
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}.") from error
+def open_dataset(source: Path, options: ReadOptions) -> Dataset:
+    """A folder; or one file, with the labels or images that go with it."""
+    folder = source if source.is_dir() else source.parent
+    files = find_files(folder)
+    if not source.is_dir():
+        names = {source.name, source.name.removesuffix(".gz")}
+        own = (paths for paths in files.values() if names & {x.name for x in paths.values()})
+        files = {"train": next(own, {"x": source})}
     if "train" not in files:
         raise InputError(
             f"{folder} has no IDX files to train on. They are named like train-images-idx3-ubyte "
@@ -106,6 +116,6 @@ def open_folder(folder: Path) -> Dataset:
         if part["x"].ndim == 3:
             part["x"] = part["x"][..., None]
     try:
-        return ArrayDataset(parts)
+        return ArrayDataset(parts, options.task)
     except InputError as error:
         raise InputError(f"{folder}: {error}") from error

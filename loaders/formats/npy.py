@@ -1,22 +1,53 @@
-"""numpy's .npy files."""
+"""numpy's .npy files. They are memory-mapped, and pickled objects are refused."""
 
+import math
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO, Any
 
 import numpy as np
 
 from mokosh.engine import InputError
-from mokosh.engine.array import Host
+from mokosh.engine.array import Shape
+
+from ..mapped import Mapped
 
 MAGIC = np.lib.format.MAGIC_PREFIX
 
 
-def read_npy(path: Path) -> Host:
-    """Memory-mapped, so a file of any size will do. Pickled objects are refused."""
+def claims(path: Path, head: bytes | None) -> bool:
+    return head is not None and head.startswith(MAGIC)
+
+
+def read_header(file: IO[bytes], size: int, source: str) -> tuple[Shape, np.dtype[Any], str]:
+    """The shape, type and order of the array that `file`, of `size` bytes, goes on to hold."""
+    start = file.tell()
     try:
-        return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
-    except (OSError, ValueError, EOFError, OverflowError, TokenError) as error:
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read(file)
+        if dtype.hasobject:
+            raise ValueError("its elements are pickled objects")
+        if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > size - (
+            file.tell() - start
+        ):
+            raise ValueError(f"its header promises {'x'.join(map(str, shape))} values")
+    except (ValueError, EOFError, OverflowError, TokenError, SyntaxError, TypeError) as error:
         raise InputError(
-            f"{path} is damaged, or holds no plain array ({error}). "
+            f"{source} is damaged, or holds no plain array ({error}). "
             "Save an array of numbers with numpy.save."
         ) from error
+    return shape, dtype, "F" if fortran else "C"
+
+
+def read_npy(path: Path) -> Mapped:
+    try:
+        with path.open("rb") as file:
+            shape, dtype, order = read_header(file, path.stat().st_size, str(path))
+            return Mapped(file, file.tell(), shape, dtype, order)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def open_arrays(path: Path) -> dict[str, Mapped]:
+    return {"x": read_npy(path)}

@@ -12,7 +12,7 @@ from support import compute
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, NumpyDevice, Plan
 from mokosh.engine.cpu.staffing import Staffing
-from mokosh.engine.cpu.target import usable_cores
+from mokosh.engine.host import usable_cores
 
 
 def iterate(workers, threads=6, pause=0.0):

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ROOT, idx_files, mokosh, write_folder
+from support import ROOT, idx_files, in_process, mokosh, write_folder
 
-from mokosh.launcher import main
 from mokosh.loaders import Dataset, FullBatchLoader
 from mokosh.units import Dense, Trainer
 
@@ -23,11 +22,6 @@ RUN = ["run", FASHION, "data=data"]
 @pytest.fixture(autouse=True)
 def data(own_folder):
     write_folder("data", idx_files())
-
-
-def call(capsys, *args):
-    status = main([str(arg) for arg in args])
-    return status, *capsys.readouterr()
 
 
 def test_run_then_predict():
@@ -80,11 +74,11 @@ def test_seeds_repeat_across_processes_and_numba_may_be_absent():
 
 
 def test_log_files_graph_and_dumped_config(capsys):
-    status, out, _ = call(capsys, *RUN, "lr=3e-2", "--dump-config")
+    status, out, _ = in_process(capsys, *RUN, "lr=3e-2", "--dump-config")
     assert status == 0 and os.listdir() == ["data"]
     assert json.loads(out) == {"data": "data", "hidden": 100, "lr": 0.03, "epochs": 15}
     logging = ["--log-file", "logs/a.log", "--log-file-pid", "--log-id", "100%s"]
-    assert call(capsys, *RUN, "epochs=1", *logging, "--workflow-graph", "g.dot")[0] == 0
+    assert in_process(capsys, *RUN, "epochs=1", *logging, "--workflow-graph", "g.dot")[0] == 0
     lines = Path(f"logs/a.{os.getpid()}.log").read_text().splitlines()
     assert len(lines) == 5 and all(" 100%s INFO " in line for line in lines)
     dot = Path("g.dot").read_text()
@@ -120,15 +114,15 @@ def test_bad_input_exits_with_2_and_leaves_nothing(args, message, capsys):
     write_folder(
         ".", {"empty.py": b"", "broken.py": b"\ndef build(:", "nothing.py": b"build = lambda: 1"}
     )
-    status, _, error = call(capsys, *args)
+    status, _, error = in_process(capsys, *args)
     assert status == 2 and error.startswith("error: ") and message in error
     assert not Path("runs").exists()
 
 
 def test_a_run_is_not_overwritten_unasked_and_a_failure_exits_with_1(capsys):
-    assert call(capsys, *RUN, "epochs=2", "--out", "run")[0] == 0
-    assert "--overwrite" in call(capsys, *RUN, "--out", "run")[2]
-    status, _, error = call(capsys, *RUN, "lr=1e38", "--out", "run", "--overwrite")
+    assert in_process(capsys, *RUN, "epochs=2", "--out", "run")[0] == 0
+    assert "--overwrite" in in_process(capsys, *RUN, "--out", "run")[2]
+    status, _, error = in_process(capsys, *RUN, "lr=1e38", "--out", "run", "--overwrite")
     assert status == 1 and "NaN or infinite at step" in error
     assert sorted(os.listdir("run")) == ["log.txt", "run.json"]
     assert "ERROR the training loss" in Path("run/log.txt").read_text()
@@ -139,18 +133,18 @@ def test_predict_keeps_labels_as_text_and_names_bad_files(capsys):
     loader = FullBatchLoader(Dataset.from_arrays(x, labels))
     Trainer(loader, [Dense(3)], epochs=60).run(out="run")
     np.save("x.npy", x)
-    rows = csv.reader(call(capsys, "predict", "run", "x.npy")[1].splitlines())
+    rows = csv.reader(in_process(capsys, "predict", "run", "x.npy")[1].splitlines())
     assert [row[0] for row in rows] == ["prediction", "'=1+1", "-1", 'a,"b"']
     np.save("wide.npy", np.ones((2, 4)))
     np.save("holed.npy", np.array([[1, 2, 3], [1, np.nan, 3]]))
-    Path("a.csv").write_text("1,2,3")
+    Path("a.zip").write_bytes(b"PK\x03\x04\x00\x00")
     for name, message in [
         ("wide.npy", "wide.npy: the model takes samples of shape (3,)"),
         ("holed.npy", "sample 1 holds nan"),
-        ("a.csv", "neither an npy nor an IDX file"),
+        ("a.zip", "in no format that Mokosh knows"),
         ("absent", "cannot read absent"),
     ]:
-        status, out, error = call(capsys, "predict", "run", name)
+        status, out, error = in_process(capsys, "predict", "run", name)
         assert (status, out) == (2, "") and message in error
 
 
@@ -159,7 +153,7 @@ def test_predict_writes_regression_targets(capsys):
     data = Dataset.from_arrays(x, np.stack([100 * x, -x], axis=1))
     Trainer(FullBatchLoader(data, 4), [Dense(2)], epochs=20).run(out="run")
     np.save("x.npy", [0.5])
-    header, row = call(capsys, "predict", "run", "x.npy")[1].splitlines()
+    header, row = in_process(capsys, "predict", "run", "x.npy")[1].splitlines()
     assert header == "prediction_0,prediction_1"
     assert np.array(row.split(","), float) == pytest.approx([50, -0.5], rel=1e-3)
 

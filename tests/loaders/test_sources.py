@@ -11,7 +11,7 @@ from support import SHARED, idx_bytes, idx_files, write_folder
 
 from mokosh.engine import InputError
 from mokosh.loaders import catalog, open_dataset
-from mokosh.loaders.sources import read_samples
+from mokosh.loaders.formats.idx import read_idx
 
 FILES = idx_files()
 IMAGES = FILES["train-images-idx3-ubyte"]
@@ -22,7 +22,7 @@ IMAGES = FILES["train-images-idx3-ubyte"]
 def test_every_idx_type_is_read(dtype, pack):
     array = (np.arange(24).reshape(2, 3, 4) * 37 - 99).astype(dtype)
     Path("file").write_bytes(pack(idx_bytes(array)))
-    read = read_samples(Path("file"))
+    read = read_idx(Path("file"))
     assert read.dtype == array.dtype and (read == array).all()
 
 
@@ -75,7 +75,7 @@ def test_a_bad_idx_file_is_named(content, message):
 def test_bad_folders_are_named():
     with pytest.raises(InputError, match=r"fashion does not exist.*fashion-mnist"):
         open_dataset("fashion")
-    with pytest.raises(InputError, match="empty has no IDX files"):
+    with pytest.raises(InputError, match="empty has nothing to train on"):
         open_dataset(write_folder("empty", {}))
     with pytest.raises(InputError, match="lacks the labels that go with t10k-images"):
         open_dataset(write_folder("part", {k: v for k, v in FILES.items() if "t10k-lab" not in k}))
@@ -89,7 +89,7 @@ def test_npy_files_hold_no_pickles_and_no_empty_promises():
     Path("short.npy").write_bytes(Path("good.npy").read_bytes()[:500])
     for name in ("objects.npy", "short.npy"):
         with pytest.raises(InputError, match=f"{name} is damaged, or holds no plain array"):
-            read_samples(Path(name))
+            open_dataset(Path(name))
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode
 
-from mokosh.engine import InputError
+from .errors import InputError
 
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 32

@@ -1,0 +1,1 @@
+"""A loader with the configuration and the batches of aeon's."""

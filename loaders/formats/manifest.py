@@ -1,0 +1,165 @@
+"""aeon's manifests: tab-separated with a header of types, or the older list of paths."""
+
+import base64
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mokosh.engine import InputError
+
+from ..columns import likely_task
+from ..dataset import Dataset
+from ..image_set import ImageSet
+from ..images import ENDINGS, Inline
+from ..options import ReadOptions
+from ..tables.dataset import open_table
+from ..tables.sheet import ReadAgain, TextSheet
+from ..tables.table import spelled
+from .delimited import TextFile
+
+TYPES = ("FILE", "BINARY", "STRING", "ASCII_INT", "ASCII_FLOAT")
+MOST_LABEL_BYTES = 4096
+
+
+def claims(path: Path, head: bytes | None) -> bool:
+    if head is None:
+        return False
+    lines = head.decode(json.detect_encoding(head), "replace").splitlines()
+    first = next((line.strip() for line in lines if line.strip() and line[0] != "#"), "")
+    if first.startswith("@"):
+        return first[1:].split("\t")[0].strip() in TYPES
+    fields = [field.strip().lower() for field in first.split(",")]
+    return fields[0].endswith(ENDINGS) and all(re.search(r"\.[a-z]\w{1,4}$", x) for x in fields)
+
+
+@dataclass
+class Manifest:
+    """A FILE is a path, a BINARY an `Inline`, and the others str, int and float."""
+
+    path: Path
+    types: list[str]
+    records: list[list[Any]]
+    lines: list[int]
+
+    def place(self, record: int) -> str:
+        return f"{self.path}, line {self.lines[record]}"
+
+    def data(self, record: int, column: int, most: int) -> bytes:
+        """An element as aeon has it: a number is four bytes, and a file its contents."""
+        value, kind = self.records[record][column], self.types[column]
+        if kind == "FILE":
+            try:
+                with open(value, "rb") as file:
+                    data = file.read(most + 1)
+            except OSError as error:
+                raise InputError(
+                    f"{self.place(record)}: cannot read {value}: {error.strerror}."
+                ) from error
+        elif kind.startswith("ASCII"):
+            data = np.array(value, "<i4" if kind == "ASCII_INT" else "<f4").tobytes()
+        else:
+            data = value.data if kind == "BINARY" else value.encode()
+        if len(data) > most:
+            raise InputError(f"{self.place(record)}: element {column + 1} has over {most:,} bytes.")
+        return data
+
+    def label(self, record: int, column: int, *, binary: bool = False) -> int:
+        if self.types[column] == "ASCII_INT":
+            return int(self.records[record][column])
+        data = self.data(record, column, MOST_LABEL_BYTES)
+        if binary and len(data) == 4:
+            return int.from_bytes(data, "little", signed=True)
+        if not binary and re.fullmatch(rb"(\xef\xbb\xbf)?\s*[-+]?\d{1,9}\s*", data):
+            return int(data.decode("utf-8-sig"))
+        wanted = "four bytes, as `binary` is set" if binary else "one integer"
+        raise InputError(f"{self.place(record)}: the label must be {wanted}, not {data[:40]!r}.")
+
+
+def read_manifest(path: Path, root: str | os.PathLike[str]) -> Manifest:
+    file = TextFile(path)
+    while True:
+        try:
+            return _read(file, os.fspath(root))
+        except ReadAgain:
+            continue
+
+
+def _read(file: TextFile, root: str) -> Manifest:
+    manifest, delimiter = Manifest(file.path, [], [], []), "\t"
+    for number, line in enumerate(file.lines(), 1):
+        if not line.strip() or line[0] == "#":
+            continue
+        place, line = f"{file.path}, line {number}", line.rstrip("\r\n")
+        if line[0] == "@" and (not manifest.types or line[1:].split()[0] in TYPES):
+            if manifest.types:
+                raise InputError(f"{place}: there can be one header, and before every record.")
+            manifest.types = line[1:].split()
+            for kind in set(manifest.types) - set(TYPES):
+                raise InputError(
+                    f'{place}: the type "{kind}" is unsupported. Use {", ".join(TYPES)}.'
+                )
+            continue
+        if not manifest.types:
+            if "\t" in line:
+                raise InputError(f"{place}: a header such as @FILE<TAB>ASCII_INT must come first.")
+            manifest.types, delimiter = ["FILE"] * (line.count(",") + 1), ","
+        fields = line.split(delimiter)
+        while len(fields) > len(manifest.types) and not fields[-1].strip():
+            fields.pop()
+        if len(fields) != len(manifest.types):
+            raise InputError(
+                f"{place}: it has {len(fields)} elements, and should have {len(manifest.types)}, "
+                f"parted by {'tabs' if delimiter != ',' else 'commas'}."
+            )
+        pairs = zip(manifest.types, fields, strict=True)
+        manifest.records.append([_element(kind, text, root, place) for kind, text in pairs])
+        manifest.lines.append(number)
+    if not manifest.records:
+        raise InputError(f"{file.path} has no records.")
+    return manifest
+
+
+def _element(kind: str, text: str, root: str, place: str) -> Any:
+    try:
+        if kind == "FILE":
+            return os.path.join(root, text.strip())
+        if kind == "BINARY":
+            return Inline(place, base64.b64decode(text.strip(), validate=True))
+        if kind == "ASCII_INT":
+            return int(np.int32(int(text)))
+        return float(text) if kind == "ASCII_FLOAT" else text
+    except (ValueError, OverflowError) as error:
+        raise InputError(f'{place}: "{text[:40]}" is no {kind}.') from error
+
+
+def open_dataset(path: Path, options: ReadOptions) -> Dataset:
+    """The first element is an image; the second, or the `target`-th from 0, its label or mask."""
+    manifest = read_manifest(path, options.manifest_root or path.parent)
+    types, records = manifest.types, manifest.records
+    if types[0] not in ("FILE", "BINARY"):
+        rows = [(n, [*map(spelled, x)]) for n, x in zip(manifest.lines, records, strict=True)]
+        return open_table(
+            lambda known: TextSheet(str(path), rows.__iter__, False, ".", ()), options
+        )
+    sources = [record[0] for record in records]
+    if len(types) == 1:
+        return ImageSet(path, sources, options)
+    chosen = str(1 if options.target is None else options.target)
+    if chosen not in map(str, [-1, *range(1, len(types))]):
+        raise InputError(
+            f"the target of {path} must be an element's number, 1 to {len(types) - 1}."
+        )
+    kind, values = types[int(chosen)], [record[int(chosen)] for record in records]
+    if kind == "FILE" and values[0].lower().endswith(ENDINGS):
+        return ImageSet(path, sources, options, masks=values)
+    if kind in ("FILE", "BINARY"):
+        values = [manifest.label(at, int(chosen)) for at in range(len(records))]
+    y = np.array(values, object if kind == "STRING" else None)
+    dataset = ImageSet(path, sources, options, y=y)
+    dataset.task = options.task or (likely_task(y) if kind == "ASCII_FLOAT" else "classification")
+    return dataset

@@ -1,0 +1,76 @@
+"""A folder with a file for each split, such as train.csv and test.csv, or x_train.npy and so on."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from mokosh.engine import InputError
+
+from ..dataset import SPLITS, Dataset
+from ..named_arrays import open_named, split_of
+from ..options import ReadOptions
+from ..sources import format_of
+from ..tables.dataset import TableDataset, open_table
+
+TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
+ARRAYS = (".npy", ".npz", ".h5", ".hdf5")
+
+
+def _files(folder: Path, endings: tuple[str, ...]) -> list[Path]:
+    named = (
+        x for x in sorted(folder.iterdir()) if x.name.lower().removesuffix(".gz").endswith(endings)
+    )
+    return [path for path in named if path.name[0] not in ".~" and path.is_file()]
+
+
+def claims(path: Path, head: bytes | None) -> bool:
+    if head is not None or any(x.is_dir() and x.name[0] not in "._" for x in path.iterdir()):
+        return False
+    return bool(_files(path, TABLES + ARRAYS))
+
+
+def _arrays_in(path: Path) -> Any:
+    reader = format_of(path)
+    if not hasattr(reader, "open_arrays"):
+        raise InputError(f"{path} holds no arrays, in spite of its name.")
+    return reader.open_arrays(path)
+
+
+def open_dataset(folder: Path, options: ReadOptions) -> Dataset:
+    if paths := _files(folder, ARRAYS):
+        arrays: dict[str, Any] = {}
+        for path in paths:
+            inside = _arrays_in(path)
+            place = f"{split_of(path.stem) or ''}/"
+            arrays |= {
+                path.stem if path.suffix == ".npy" else (place + x).lstrip("/"): inside[x]
+                for x in inside
+            }
+        return open_named(str(folder), arrays, options)
+
+    paths = _files(folder, TABLES)
+    by_split = {
+        split: [x for x in paths if (split_of(x.name) or "train" * (len(paths) == 1)) == split]
+        for split in SPLITS
+    }
+    if len(by_split["train"]) != 1 or max(map(len, by_split.values())) > 1:
+        raise InputError(
+            f"{folder} has the tables {', '.join(path.name for path in paths[:8])}. Name one of "
+            "them; or call them train, valid and test."
+        )
+    parts: dict[str, Any] = {}
+    notices = []
+    for split, path in ((split, path) for split, found in by_split.items() for path in found):
+        reader, first = format_of(path), parts.get("train")
+        if not hasattr(reader, "open_sheet"):
+            parts[split] = reader.open_dataset(path, options)
+            continue
+        opener = functools.partial(reader.open_sheet, path, options)
+        if isinstance(first, TableDataset) and not first.shares_target(opener):
+            notices.append(f"{path.name} is left out, since it has no target")
+        else:
+            parts[split] = open_table(opener, options, first)
+    first, *others = parts.values()
+    first.notices = [*first.notices, *notices]
+    dataset: Dataset = first.followed_by(others, list(parts)) if others else first
+    return dataset

@@ -1,0 +1,84 @@
+"""Arrays that may be larger than memory."""
+
+import mmap
+import tempfile
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mokosh.engine import MokoshError
+from mokosh.engine.array import Host
+from mokosh.engine.host import available_memory
+from mokosh.engine.storage import cache_folder
+
+RESIDENT_BYTES = 32 * 2**20
+FAULT_BYTES = 64 * 2**10  # the system maps about this much for each place that is touched
+SPOOL_SHARE = 0.15  # of the free memory: joining the parts takes as much again
+
+
+class Mapped:
+    """A read-only array in a file. Its pages are handed back to the system's cache as it is read,
+    so the process does not grow with the file."""
+
+    def __init__(
+        self, file: IO[bytes], offset: int, shape: Sequence[int], dtype: DTypeLike, order: Any = "C"
+    ) -> None:
+        self.shape, self.dtype, self._touched = tuple(shape), np.dtype(dtype), 0
+        self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.whole: Host = np.ndarray(self.shape, self.dtype, self._map, offset, order=order)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> Host:
+        """A copy."""
+        scattered = isinstance(rows, np.ndarray)
+        values = np.array(self.whole[rows], copy=None if scattered else True)
+        spanned = self.whole[rows[0]] if isinstance(rows, tuple) else values
+        self._touched += spanned.nbytes + FAULT_BYTES * (rows.size if scattered else 1)
+        if self._touched > RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
+            self._touched = 0
+            self._map.madvise(mmap.MADV_DONTNEED)
+        return values
+
+
+class Spool:
+    """Collects rows in memory; or, once they are many, in a file that is gone when it is closed."""
+
+    def __init__(self, row_shape: Sequence[int], dtype: DTypeLike) -> None:
+        self._parts = [np.empty((0, *row_shape), dtype)]
+        self._room = available_memory() * SPOOL_SHARE
+        self._file: IO[bytes] | None = None
+        self.rows = 0
+
+    def add(self, rows: Host) -> None:
+        self.rows, self._room = self.rows + len(rows), self._room - rows.nbytes
+        self._parts.append(rows)
+        if self._room < 0:
+            try:
+                # Not in the system's temporary folder, which is often in memory itself.
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                self._file = self._file or tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+                while len(self._parts) > 1:
+                    self._file.write(np.ascontiguousarray(self._parts.pop(1)).data)
+                self._file.flush()
+            except OSError as error:
+                raise MokoshError(
+                    f"the data is too large for memory, and cannot go to {cache_folder()}: "
+                    f"{error.strerror}. Set MOKOSH_CACHE to a folder with room."
+                ) from error
+
+    def finish(
+        self, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, order: Any = "C"
+    ) -> Host | Mapped:
+        """All the rows; or their bytes, seen as another array."""
+        empty = self._parts[0]
+        own = (self.rows, *empty.shape[1:])
+        shape, dtype = own if shape is None else shape, empty.dtype if dtype is None else dtype
+        if self._file is None:
+            joined = np.concatenate(self._parts, out=np.empty(own, empty.dtype))
+            return np.ndarray(shape, dtype, joined, order=order)
+        with self._file as file:
+            return Mapped(file, 0, shape, dtype, order)

@@ -1,0 +1,27 @@
+"""What is done to samples between the data set and the network."""
+
+from .base import Pipeline, Transform
+from .custom import Apply, ApplyToBatch, Collate
+from .resampling import Resize, Rotate
+from .values import Cast, ChannelsFirst, ChannelsLast, OneHot, Pad, SubtractMean
+from .windows import Crop, Cutout, Flip, Shift
+
+__all__ = [
+    "Apply",
+    "ApplyToBatch",
+    "Cast",
+    "ChannelsFirst",
+    "ChannelsLast",
+    "Collate",
+    "Crop",
+    "Cutout",
+    "Flip",
+    "OneHot",
+    "Pad",
+    "Pipeline",
+    "Resize",
+    "Rotate",
+    "Shift",
+    "SubtractMean",
+    "Transform",
+]

@@ -1,0 +1,165 @@
+"""The pipeline, and what all its ops share."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from mokosh.engine import Array, InputError
+from mokosh.engine.array import Host
+from mokosh.engine.errors import suggest
+
+from ..dataset import stack_samples
+from .dice import Dice
+
+MODES = ("train", "valid", "test", "infer")
+
+Sample = dict[str, Any]
+Modes = str | Collection[str] | None
+
+
+@dataclass(frozen=True)
+class Context:
+    """What an op is told besides the sample. `masks` and `boxes` are those that follow its key."""
+
+    mode: str
+    dice: Dice
+    masks: Sequence[str]
+    boxes: Sequence[str]
+
+
+class Transform:
+    """An op on one key of a sample. A subclass overrides `change`, or `apply` for several keys.
+
+    Args:
+        modes: Some of "train", "valid", "test" and "infer". By default, an op that is random is
+            for training, and any other for all.
+    """
+
+    random: ClassVar[bool] = False
+    fixed: ClassVar[bool] = False  # the same at every epoch, so it may be done once
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        op = super().__new__(cls)
+        vars(op)["_given"] = args, kwargs
+        return op
+
+    def __init__(self, *, key: str = "x", modes: Modes = None) -> None:
+        if modes is None:
+            modes = "train" if self.random else MODES
+        self.key, self.modes = key, (modes,) if isinstance(modes, str) else tuple(modes)
+        for mode in set(self.modes) - set(MODES):
+            raise InputError(f'there is no mode "{mode}". {suggest(str(mode), MODES)}')
+
+    def change(self, value: Host, context: Context) -> Host:
+        raise NotImplementedError
+
+    def apply(self, sample: Sample, context: Context) -> Sample:
+        return {
+            **sample,
+            self.key: self.change(np.asarray(self.look_up(sample, self.key)), context),
+        }
+
+    def look_up(self, sample: Mapping[str, Any], key: str) -> Any:
+        if key not in sample:
+            raise InputError(f'{type(self).__name__} finds no key "{key}". {suggest(key, sample)}')
+        return sample[key]
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments by name, with which a saved model makes the op again."""
+        args, kwargs = vars(self)["_given"]
+        names = list(inspect.signature(type(self).__init__).parameters)[1:]
+        return dict(zip(names, args, strict=False)) | dict(kwargs) | {"modes": self.modes}
+
+
+class DeviceTransform(Transform):
+    """An op that can be done to a whole batch on the device."""
+
+    def emit(self, batch: Array) -> Array:
+        raise NotImplementedError
+
+
+class BatchTransform(Transform):
+    """An op that needs all the samples of a batch."""
+
+    def apply_to_all(self, samples: list[Sample], context: Context) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+
+class Pipeline:
+    """Ops that are applied to each sample in turn.
+
+    Args:
+        masks: The keys of images that follow "x" through every change of geometry, with no
+            blending; or a dict from such keys to those of their images.
+        boxes: Likewise for (count, 4) arrays of left, top, right and bottom, in pixels. They are
+            clipped to the image, and one that leaves it becomes all zeros.
+    """
+
+    def __init__(
+        self,
+        ops: Iterable[Transform] = (),
+        *,
+        masks: Iterable[str] | Mapping[str, str] = (),
+        boxes: Iterable[str] | Mapping[str, str] = (),
+    ) -> None:
+        self.ops = list(ops)
+        for op in self.ops:
+            if not isinstance(op, Transform):
+                hint = "Call it." if isinstance(op, type) else "Wrap a function in Apply()."
+                raise InputError(f"{op!r} is no op for a pipeline. {hint}")
+        self.masks, self.boxes = _followers(masks), _followers(boxes)
+
+    def transform(self, sample: Mapping[str, Any], mode: str = "train", key: int = 0) -> Sample:
+        """Apply the ops of `mode` to one sample. `key` decides the random draws."""
+        if mode not in MODES:
+            raise InputError(f'there is no mode "{mode}". {suggest(mode, MODES)}')
+        return self.run([dict(sample)], mode, [key], range(len(self.ops)))[0]
+
+    def active(self, mode: str, places: range) -> list[tuple[int, Transform]]:
+        return [(place, self.ops[place]) for place in places if mode in self.ops[place].modes]
+
+    def context(self, place: int, mode: str, key: Any) -> Context:
+        image = self.ops[place].key
+        masks, boxes = ([k for k, of in x.items() if of == image] for x in (self.masks, self.boxes))
+        return Context(mode, Dice(key, place), masks, boxes)
+
+    def run(
+        self, samples: list[Sample], mode: str, keys: Sequence[int], places: range
+    ) -> list[Sample]:
+        """Apply those of the ops at `places` that are for `mode`, on the host."""
+        for place, op in self.active(mode, places):
+            if isinstance(op, BatchTransform):
+                batch = op.apply_to_all(samples, self.context(place, mode, keys[0]))
+                samples = _rows(op, batch, len(samples))
+            else:
+                pairs = zip(samples, keys, strict=True)
+                samples = [op.apply(x, self.context(place, mode, key)) for x, key in pairs]
+        return samples
+
+    def inputs(self, x: Iterable[Any]) -> Host:
+        """What a model's network gets for these raw inputs."""
+        samples = [{"x": value} for value in x]
+        alone = Pipeline(op for op in self.ops if op.key == "x")
+        done = alone.run(samples, "infer", range(len(samples)), range(len(alone.ops)))
+        return stack_samples(done, range(len(done)))["x"]
+
+
+def _followers(keys: Iterable[str] | Mapping[str, str]) -> dict[str, str]:
+    if isinstance(keys, Mapping):
+        return dict(keys)
+    return dict.fromkeys([keys] if isinstance(keys, str) else keys, "x")
+
+
+def _rows(op: Transform, batch: object, count: int) -> list[Sample]:
+    if not isinstance(batch, Mapping) or any(np.shape(x)[:1] != (count,) for x in batch.values()):
+        raise InputError(
+            f"the function of {type(op).__name__} must return a dict of arrays, each with one row "
+            "for each sample."
+        )
+    arrays = {key: np.asarray(values) for key, values in batch.items()}
+    return [{key: values[at] for key, values in arrays.items()} for at in range(count)]

@@ -1,0 +1,89 @@
+"""Resizing and rotating, by Pillow. Images are blended bilinearly, and masks not at all."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mokosh.engine.array import Host
+from mokosh.engine.errors import number
+from mokosh.kernels.window import Pair, pair
+
+from ..extras import pillow
+from .base import Context, Modes, Sample
+from .geometry import Geometric
+
+
+def resampled(pixels: Host, is_mask: bool, change: Callable[[Any, int], Any]) -> Host:
+    """`change` takes a Pillow image and a filter. Any type and number of channels will do."""
+    image = pillow()
+    if is_mask:
+        # The pixels' numbers go through Pillow, so no type is too wide for it. 0 is "outside".
+        numbers = np.arange(1, pixels.shape[0] * pixels.shape[1] + 1, dtype=np.int32)
+        picks = np.asarray(
+            change(image.fromarray(numbers.reshape(pixels.shape[:2])), image.NEAREST)
+        )
+        moved: Host = pixels.reshape(-1, *pixels.shape[2:])[picks - 1]
+        moved[picks == 0] = 0
+        return moved
+    if pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,)):
+        return np.asarray(change(image.fromarray(pixels), image.BILINEAR))
+    planes = np.moveaxis(np.atleast_3d(pixels), 2, 0)
+    planes = planes if pixels.dtype == np.uint8 else planes.astype(np.float32)
+    new = np.stack([np.asarray(change(image.fromarray(x), image.BILINEAR)) for x in planes], -1)
+    new = new if pixels.dtype.kind == "f" or new.dtype == np.uint8 else np.rint(new)
+    return new.astype(pixels.dtype).reshape(*new.shape[:2], *pixels.shape[2:])
+
+
+class Resize(Geometric):
+    """Stretches an image to `size`: one number, or (height, width)."""
+
+    fixed = True
+
+    def __init__(self, size: Pair, *, key: str = "x", modes: Modes = None) -> None:
+        super().__init__(key=key, modes=modes)
+        self.size = pair("size", size)
+
+    def apply(self, sample: Sample, context: Context) -> Sample:
+        height, width = self.size_of(np.shape(self.look_up(sample, self.key)), self.key)
+
+        def pixels(values: Host, is_mask: bool) -> Host:
+            if values.shape[:2] == self.size:
+                return values
+            return resampled(values, is_mask, lambda image, how: image.resize(self.size[::-1], how))
+
+        def points(x: Host, y: Host) -> tuple[Host, Host]:
+            return x * (self.size[1] / width), y * (self.size[0] / height)
+
+        return self.moved(sample, context, pixels, points)
+
+
+class Rotate(Geometric):
+    """Turns an image about its middle, by up to `degrees` either way, or by an angle in (low,
+    high), anticlockwise. Corners are filled with zeros, and a box grows to hold its turned self."""
+
+    random = True
+
+    def __init__(
+        self, degrees: float | tuple[float, float], *, key: str = "x", modes: Modes = None
+    ) -> None:
+        super().__init__(key=key, modes=modes)
+        low, high = (
+            degrees if isinstance(degrees, tuple | list) else (-number("degrees", degrees), degrees)
+        )
+        self.range = number("degrees", low, -360, 361), number("degrees", high, -360, 361)
+
+    def apply(self, sample: Sample, context: Context) -> Sample:
+        height, width = self.size_of(np.shape(self.look_up(sample, self.key)), self.key)
+        angle = context.dice.between(*self.range)
+        cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+
+        def pixels(values: Host, is_mask: bool) -> Host:
+            return resampled(values, is_mask, lambda image, how: image.rotate(angle, how))
+
+        def points(x: Host, y: Host) -> tuple[Host, Host]:
+            x, y = x - width / 2, y - height / 2
+            return width / 2 + cos * x + sin * y, height / 2 - sin * x + cos * y
+
+        return self.moved(sample, context, pixels, points)

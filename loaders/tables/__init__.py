@@ -1,0 +1,1 @@
+"""From rows of cells, in any file format, to samples."""

@@ -1,0 +1,123 @@
+"""A network, an augmentation and a schedule that suit a data set."""
+
+import logging
+import math
+from collections.abc import Sequence
+
+from mokosh.engine import InputError
+from mokosh.engine.array import Shape
+from mokosh.loaders import ChannelsLast, Dataset, Flip, FullBatchLoader, Shift, Transform
+
+from .layers import BatchNorm, Conv2d, Dense, Dropout, GlobalAvgPool, Layer, MaxPool, ReLU
+from .schedules import Cosine, WarmUp
+from .solvers import AdamW
+from .trainer import Trainer
+
+LEAST_SIDE = 8  # of an image; anything smaller is taken as a vector
+LAST_SIDE = 7  # pooling stops here
+STEPS = 4000  # about as many as a small data set needs, however few its samples are
+MOST_CLASSES = 50_000
+
+
+def suitable_trainer(
+    dataset: Dataset,
+    *,
+    seed: int = 0,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    validation_ratio: float | None = None,
+    augment: bool = True,
+) -> Trainer:
+    """What `mokosh train` runs: a convolutional network for images, and an MLP for all else.
+
+    The data is loaded now, with `seed`. Each other argument is chosen if it is None.
+    """
+    dataset = dataset.for_training()
+    if "y" not in dataset.keys():  # noqa: SIM118
+        raise InputError("the data has no labels or targets. Name them with --target.")
+    splits, shape = dataset.splits(), tuple(dataset[0]["x"].shape)
+    count, has_valid = (len(splits.get(split, ())) for split in ("train", "valid"))  # type: ignore[arg-type]
+    if validation_ratio is None and not has_valid:
+        validation_ratio = 0 if count < 5 else 0.2 if count < 5000 else min(0.1, 10_000 / count)
+    pipeline: list[Transform] = []
+    if len(shape) == 3 and shape[0] <= 4 < shape[2]:
+        pipeline, shape = [ChannelsLast()], (*shape[1:], shape[0])
+    is_image = len(shape) in (2, 3) and min(shape[:2]) >= LEAST_SIDE
+    if is_image and augment and dataset.task != "regression":  # a quantity may depend on position
+        pipeline += _augmentation(shape)
+    size = (32 if count < 5000 else 64 if is_image else 128) if batch_size is None else batch_size
+    loader = FullBatchLoader(dataset, size, validation_ratio=validation_ratio, pipeline=pipeline)
+    loader.trains_on_rare_classes = True
+    loader.load(seed)
+
+    if loader.classes is None and len(loader.shapes["y"]) > 1:
+        raise InputError(
+            f"there is no ready network for targets of shape {loader.shapes['y']}. Write a script."
+        )
+    outputs = len(loader.classes) if loader.classes else loader.shapes["y"][0]
+    if outputs > MOST_CLASSES:
+        raise InputError(
+            f"there are {outputs:,} classes. Choose another --target, or pass --task regression."
+        )
+    count = len(loader.splits["train"])
+    layers = (
+        _convolutional(shape, count) if is_image else _perceptron(count, loader.classes is None)
+    )
+    if epochs is None:
+        epochs = min(60 if is_image else 100, max(3 if count > 10**6 else 8, STEPS * size // count))
+    solver = AdamW(
+        3e-3 if lr is None else lr,
+        weight_decay=0.05,
+        schedule=WarmUp(min(1, epochs / 10), Cosine()),
+    )
+    trainer = Trainer(loader, [*layers, Dense(outputs)], solver=solver, epochs=epochs)
+    log = logging.getLogger("mokosh")
+    log.info("network: %s", _described(trainer.layers))
+    if pipeline:
+        log.info("pipeline: %s", _described(pipeline))
+    return trainer
+
+
+def _described(parts: Sequence[Layer | Transform]) -> str:
+    def first(part: Layer | Transform) -> object:
+        return next((x for key, x in part.arguments().items() if key != "modes"), "")
+
+    return " ".join(f"{type(part).__name__}({first(part)})" for part in parts)
+
+
+def _augmentation(shape: Shape) -> list[Transform]:
+    """Only colour images are mirrored: grey ones are often digits or letters."""
+    return [Shift([max(1, side // 16) for side in shape[:2]]), *[Flip()] * (shape[2:] == (3,))]
+
+
+def _convolutional(shape: Shape, count: int) -> list[Layer]:
+    """Each block halves the image and doubles the filters, so all take about as long."""
+    height, width = shape[:2]
+    layers: list[Layer] = []
+    filters = 16
+
+    def convolution(stride: int = 1) -> list[Layer]:
+        return [Conv2d(filters, 3, stride, padding=1, bias=False), BatchNorm(), ReLU()]
+
+    while min(height, width) > 48:
+        layers += convolution(stride=2)
+        height, width, filters = math.ceil(height / 2), math.ceil(width / 2), min(2 * filters, 32)
+    while min(height, width) > LAST_SIDE:
+        layers += [*convolution(), MaxPool(2)]
+        height, width, filters = height // 2, width // 2, min(2 * filters, 128)
+    layers += convolution()
+    if height * width > 128:
+        return [*layers, GlobalAvgPool()]
+    return [*layers, Dropout(0.2), Dense(128), ReLU()]
+
+
+def _perceptron(count: int, regression: bool) -> list[Layer]:
+    layers: list[Layer] = []
+    for width in (64, 64) if count < 1000 else (256, 128):
+        layers += [
+            Dense(width),
+            ReLU(),
+            *[Dropout(0.1 if count >= 20_000 else 0.2)] * (not regression),
+        ]
+    return layers
