@@ -1,5 +1,6 @@
 """Optional libraries, loaded when a file needs one."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -16,5 +17,6 @@ def require(module: str, extra: str, purpose: str) -> Any:
         ) from error
 
 
+@functools.cache
 def pillow() -> Any:
     return require("PIL.Image", "images", "working with images")

@@ -26,6 +26,7 @@ from .sample_cache import SampleCache
 from .workers import ahead
 
 LONGEST_SIDE = 128  # unless a size is given
+LEAST_FOR_THREADS = 64 * 64  # pixels
 LOOKED_AT = 200  # images, to choose the size and the channels
 
 
@@ -86,6 +87,8 @@ class ImageSet(Dataset):
         height, width = (
             np.maximum(1, np.rint(usual * min(1, LONGEST_SIDE / usual.max()))).astype(int).tolist()
         )
+        # Tiny files take mostly Python's time, and threads would only fight over the GIL.
+        self.thread_safe = bool(usual.prod() >= LEAST_FOR_THREADS)
         if set(sizes) - {(height, width)}:
             mixed = "have mixed sizes" if len(set(sizes)) > 1 else f"are {usual[0]}x{usual[1]}"
             self.notices.append(

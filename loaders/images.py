@@ -13,7 +13,7 @@ import numpy as np
 from mokosh.engine import InputError
 from mokosh.engine.array import Host
 
-from .extras import pillow
+from .extras import pillow, require
 
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 ENDINGS = (
@@ -86,7 +86,9 @@ def _opened(source: Source) -> Iterator[Any]:
 def _upright(image: Any) -> Any:
     from PIL import ImageOps
 
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()  # a PNG may have its EXIF after its pixels; a TIFF is turned by this
+    if "exif" in image.info:
+        ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
@@ -127,9 +129,28 @@ def read_image(source: Source, channels: int = 3, size: tuple[int, int] | None =
     """
     with _opened(source) as image:
         if size is not None and image.format in ("JPEG", "MPO"):
-            # A JPEG can be decoded at a half, a quarter or an eighth, for less.
+            if (smaller := _in_eighths(image, channels, size)) is not None:
+                return to_pixels(smaller, channels, size)
             image.draft(None, size if _lies_sideways(image) else size[::-1])
         return to_pixels(image, channels, size)
+
+
+def _in_eighths(image: Any, channels: int, size: tuple[int, int]) -> Any:
+    """A JPEG costs less to decode at a smaller scale. Pillow offers a half, a quarter and an
+    eighth, and simplejpeg all the eighths; so that takes the plain files that shrink."""
+    shrinks = 8 * size[0] <= 7 * image.height and 8 * size[1] <= 7 * image.width
+    turned = "exif" in image.info and image.getexif().get(_ORIENTATION, 1) != 1
+    if turned or not shrinks or image.mode == "CMYK" or channels == 4:
+        return None
+    decode = require("simplejpeg", "images", "reading JPEG images").decode_jpeg
+    image.fp.seek(0)
+    try:
+        least = {"min_height": size[0], "min_width": size[1], "fastupsample": True}
+        pixels = decode(image.fp.read(), "RGBX" if channels == 3 else "GRAY", **least)
+    except ValueError:
+        return None  # Pillow forgives more, and says what is wrong with the rest
+    mode = "RGBX" if channels == 3 else "L"
+    return pillow().frombuffer(mode, pixels.shape[1::-1], pixels, "raw", mode, 0, 1)
 
 
 def to_pixels(image: Any, channels: int, size: tuple[int, int] | None = None) -> Host:
@@ -143,11 +164,12 @@ def to_pixels(image: Any, channels: int, size: tuple[int, int] | None = None) ->
         image = library.alpha_composite(
             library.new("RGBA", image.size, "white"), image.convert("RGBA")
         )
-    if image.mode != _MODES[channels]:
+    if image.mode not in (_MODES[channels], "RGBX" * (channels == 3)):
         image = image.convert(_MODES[channels])
     if size is not None and image.size != size[::-1]:
         image = image.resize(size[::-1], library.BILINEAR)
-    return np.asarray(image).reshape(image.height, image.width, channels)
+    pixels = np.frombuffer(image.tobytes("raw", _MODES[channels]), np.uint8)
+    return pixels.reshape(image.height, image.width, channels)
 
 
 def _in_eight_bits(colour: Any, stored: object) -> Any:

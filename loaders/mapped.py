@@ -1,5 +1,6 @@
 """Arrays that may be larger than memory."""
 
+import math
 import mmap
 import tempfile
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from mokosh.engine.storage import cache_folder
 
 RESIDENT_BYTES = 32 * 2**20
 FAULT_BYTES = 64 * 2**10  # the system maps about this much for each place that is touched
-SPOOL_SHARE = 0.15  # of the free memory: joining the parts takes as much again
+SPOOL_SHARE = 0.25  # of the free memory
 
 
 class Mapped:
@@ -48,37 +49,42 @@ class Spool:
     """Collects rows in memory; or, once they are many, in a file that is gone when it is closed."""
 
     def __init__(self, row_shape: Sequence[int], dtype: DTypeLike) -> None:
-        self._parts = [np.empty((0, *row_shape), dtype)]
-        self._room = available_memory() * SPOOL_SHARE
+        room = available_memory() * SPOOL_SHARE // (math.prod(row_shape) * np.dtype(dtype).itemsize)
+        self._held = np.empty((int(room), *row_shape), dtype)  # pages cost nothing until written
         self._file: IO[bytes] | None = None
         self.rows = 0
 
     def add(self, rows: Host) -> None:
-        self.rows, self._room = self.rows + len(rows), self._room - rows.nbytes
-        self._parts.append(rows)
-        if self._room < 0:
+        if self._file is None and self.rows + len(rows) <= len(self._held):
+            self._held[self.rows :][: len(rows)] = rows
+        else:
             try:
-                # Not in the system's temporary folder, which is often in memory itself.
-                cache_folder().mkdir(parents=True, exist_ok=True)
-                self._file = self._file or tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
-                while len(self._parts) > 1:
-                    self._file.write(np.ascontiguousarray(self._parts.pop(1)).data)
+                self._file = self._file or self._spill()
+                self._file.write(np.ascontiguousarray(rows).data)
                 self._file.flush()
             except OSError as error:
                 raise MokoshError(
                     f"the data is too large for memory, and cannot go to {cache_folder()}: "
                     f"{error.strerror}. Set MOKOSH_CACHE to a folder with room."
                 ) from error
+        self.rows += len(rows)
+
+    def _spill(self) -> IO[bytes]:
+        """Not to the system's temporary folder, which is often in memory itself."""
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+        file.write(self._held[: self.rows].data)
+        self._held = self._held[:0].copy()
+        return file
 
     def finish(
         self, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None, order: Any = "C"
     ) -> Host | Mapped:
         """All the rows; or their bytes, seen as another array."""
-        empty = self._parts[0]
-        own = (self.rows, *empty.shape[1:])
-        shape, dtype = own if shape is None else shape, empty.dtype if dtype is None else dtype
+        own = (self.rows, *self._held.shape[1:])
+        shape, dtype = own if shape is None else shape, self._held.dtype if dtype is None else dtype
         if self._file is None:
-            joined = np.concatenate(self._parts, out=np.empty(own, empty.dtype))
-            return np.ndarray(shape, dtype, joined, order=order)
+            self._held.resize(own, refcheck=False)
+            return np.ndarray(shape, dtype, self._held, order=order)
         with self._file as file:
             return Mapped(file, 0, shape, dtype, order)

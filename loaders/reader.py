@@ -20,6 +20,7 @@ from .streams import Stream
 from .workers import ahead
 
 CHUNK_BYTES = 4 * 2**20
+GROUP_BYTES, MOST_GROUPED = 2**18, 8
 MOST_CHUNK_SAMPLES = 64  # of those that are decoded one by one: workers must share them out
 
 
@@ -80,7 +81,7 @@ class Reader:
     ) -> Iterator[dict[str, Host]]:
         """`read` for each of `chunks`, done ahead on the workers."""
         if not isinstance(self.dataset, Stream):
-            return ahead(lambda indices: self.read(indices, split, epoch_key), chunks, self.workers)
+            return self._in_groups(split, iter(chunks), epoch_key)
 
         def finish(pair: tuple[dict[str, Host], Host]) -> dict[str, Host]:
             return self.from_stream(*pair, split, epoch_key, self.stages.on_device.start)
@@ -88,6 +89,27 @@ class Reader:
         chunks, again = itertools.tee(chunks)
         arriving = zip(self.dataset.chunks(split, map(len, again)), chunks, strict=False)
         return ahead(finish, arriving, self.workers * bool(self.stages.on_device.start))
+
+    def _in_groups(
+        self, split: str, chunks: Iterator[Host], epoch_key: int
+    ) -> Iterator[dict[str, Host]]:
+        """A batch that is quick to read is not worth a thread's turn, so several go together."""
+        first = next(chunks)
+        batch = self.read(first, split, epoch_key)
+        yield batch
+        slow = self.dataset.decodes or self.stages.on_device.start
+        count = (
+            1 if slow else min(MOST_GROUPED, GROUP_BYTES // sum(x.nbytes for x in batch.values()))
+        )
+
+        def read(group: list[Host]) -> list[dict[str, Host]]:
+            whole = self.read(np.concatenate(group), split, epoch_key)
+            starts = range(0, len(whole["x"]), len(first))
+            return [{key: x[at : at + len(first)] for key, x in whole.items()} for at in starts]
+
+        groups = iter(lambda: list(itertools.islice(chunks, max(1, count))), [])
+        for batches in ahead(read, groups, self.workers):
+            yield from batches
 
     def from_stream(
         self, batch: Mapping[str, Host], indices: Host, mode: str, epoch_key: int, upto: int

@@ -10,6 +10,7 @@ import importlib.util
 import io
 import itertools
 import json
+import logging
 import re
 import zlib
 from collections import Counter
@@ -18,20 +19,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-
 from mokosh.engine import InputError
+from mokosh.engine.host import usable_cores
 
 from ..images import looks_like_image
 from ..options import ReadOptions
-from ..tables.cells import MISSING, is_number
-from ..tables.sheet import Chunk, Coded, Column, ReadAgain, Row, TextSheet
-from .parquet import from_arrow
+from ..tables.cells import is_number
+from ..tables.sheet import Chunk, Column, ReadAgain, Row, TextSheet
+from ..workers import ahead
 
 DELIMITERS = "\t;|,"  # of equals, the first: a file with semicolons has decimal commas too
 MOST_LINE = 2**24  # characters, and so for a cell
 LEAST_FOR_ARROW = 2**20  # bytes. Importing it takes as long as Python needs for this much.
-BLOCK_BYTES, BLOCK_BYTES_A_COLUMN = 2**22, 2**14
+LEAST_FOR_HINT = 2**24
+BLOCK_BYTES, BLOCK_BYTES_A_COLUMN = 2**20, 2**12
+MOST_THREADS = 8
 _END = "\x1a"  # as DOS ends a file
 GZIP = b"\x1f\x8b"
 
@@ -93,6 +95,20 @@ class TextFile:
                 self.encoding = "cp1252"
                 raise ReadAgain from error
 
+    def blocks(self, skip: int, size: int) -> Iterator[bytes]:
+        """What follows the first `skip` lines, as UTF-8, in pieces of whole lines."""
+        with opened(self.path) as file:
+            if self.encoding.startswith("utf-8"):
+                head = [file.readline(MOST_LINE) for _ in range(skip)]
+                if any(b"\r" in line.rstrip() for line in head):
+                    raise ValueError("its lines end in bare carriage returns")
+                yield from iter(lambda: file.read(size) + file.readline(MOST_LINE), b"")
+            else:
+                text = io.TextIOWrapper(file, self.encoding)
+                for _ in range(skip):
+                    text.readline(MOST_LINE)
+                yield from iter(lambda: (text.read(size) + text.readline(MOST_LINE)).encode(), b"")
+
 
 class _Delimited(TextSheet):
     def __init__(self, file: TextFile, options: ReadOptions, known: Collection[str]) -> None:
@@ -127,57 +143,24 @@ class _Delimited(TextSheet):
         large = self._file.path.stat().st_size >= LEAST_FOR_ARROW
         if suits and large and importlib.util.find_spec("pyarrow"):
             return self._by_arrow(columns, marks.pop())
+        if suits and self._file.path.stat().st_size >= LEAST_FOR_HINT:
+            logging.getLogger("mokosh").info("Mokosh's `tables` extra would read this far sooner")
         return super().chunks(columns, with_lines=with_lines)
 
     def _by_arrow(self, columns: Sequence[Column], decimal: str) -> Iterator[Chunk]:
-        import pyarrow as arrow
-        from pyarrow import csv as arrow_csv
+        from .delimited_arrow import block_parser
 
-        names, text = (
-            [str(at) for at in range(len(columns))],
-            arrow.dictionary(arrow.int32(), arrow.string()),
-        )
-        kinds = [arrow.float64() if column.kind == "number" else text for column in columns]
-        reading = arrow_csv.ReadOptions(
-            column_names=names,
-            skip_rows=self.first_line - 1,
-            skip_rows_after_names=int(self.has_header),
-            block_size=max(BLOCK_BYTES, min(2**26, BLOCK_BYTES_A_COLUMN * len(columns))),
-            encoding=self._file.encoding.replace("utf-8-sig", "utf8"),
-        )
-        parsing = arrow_csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True)
-        converting = arrow_csv.ConvertOptions(
-            column_types=dict(zip(names, kinds, strict=True)),
-            null_values=[x for word in MISSING for x in (word, word.upper(), word.title())],
-            decimal_point=decimal,
-        )
-        with opened(self._file.path) as file:
-            zipped = isinstance(file, gzip.GzipFile)
+        parse = block_parser(columns, self._delimiter, decimal)
+        size = max(BLOCK_BYTES, min(2**25, BLOCK_BYTES_A_COLUMN * len(columns)))
+        blocks = self._file.blocks(self.first_line - 1 + self.has_header, size)
         try:
-            with arrow.input_stream(str(self._file.path), "gzip" if zipped else None) as stream:
-                for batch in arrow_csv.open_csv(stream, reading, parsing, converting):
-                    chunk = [from_arrow(column) for column in batch.columns]
-                    if _needs_python(chunk):
-                        raise ValueError
-                    yield None, chunk
-        except (ValueError, OSError) as error:
+            for block in ahead(parse, blocks, min(MOST_THREADS, usable_cores())):
+                yield None, block
+        except InputError:
+            raise
+        except ValueError as error:
             self._regular = False
             raise ReadAgain from error
-
-
-def _needs_python(chunk: Sequence[object]) -> bool:
-    """Whether some rows may be empty, or hold quotes that only Python's reader would take off."""
-    first = next(column for column in chunk if isinstance(column, np.ndarray))
-    blank = np.isnan(first)
-    for column in chunk:
-        if isinstance(column, Coded):
-            if any(word.lstrip().startswith('"') for word in column.words if word[:1] == " "):
-                return True
-            if blank.any():
-                blank &= np.array([not word.strip() for word in column.words])[column.codes]
-        elif isinstance(column, np.ndarray) and blank.any():
-            blank &= np.isnan(column)
-    return bool(blank.any())
 
 
 def _delimiter(lines: Sequence[str]) -> str:

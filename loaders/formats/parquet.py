@@ -79,7 +79,7 @@ class _Parquet(Sheet):
     def chunks(self, columns: Sequence[Column], *, with_lines: bool) -> Iterator[Chunk]:
         done = 0
         with self._reading():
-            for batch in self._file.iter_batches(max(1024, CHUNK_CELLS // len(columns))):
+            for batch in self._file.iter_batches(max(1024, 10 * CHUNK_CELLS // len(columns))):
                 blank = np.full(len(batch), np.nan)
                 chunk = [blank if x.type.num_fields else from_arrow(x) for x in batch.columns]
                 yield range(done + 1, (done := done + len(batch)) + 1), chunk

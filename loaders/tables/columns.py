@@ -12,6 +12,7 @@ from mokosh.engine.errors import suggest
 from ..columns import chunk_rows
 from .cells import MISSING, name_key
 from .sheet import Column
+from .summary import Summary
 from .table import Table
 
 TARGET_NAMES = ("target", "label", "class", "y")
@@ -64,18 +65,12 @@ class Features:
 
     def __init__(self, table: Table, rows: Host, without: Collection[int]) -> None:
         self._table, self._rows, width = table, rows, len(table.columns)
-        least, most = np.full(width, np.inf), np.full(width, -np.inf)
-        missing, whole = np.zeros(width, int), np.ones(width, bool)
-        step = chunk_rows(table.values)
-        for start in range(0, len(rows), step):
-            block = table.values[rows[start : start + step]]
-            least, most = (
-                np.fmin(least, np.fmin.reduce(block)),
-                np.fmax(most, np.fmax.reduce(block)),
-            )
-            missing += np.isnan(block).sum(0)
-            if whole.any():
-                whole &= ~(block > np.floor(block)).any(0)
+        summary, step = table.summary, chunk_rows(table.values)
+        if len(rows) < len(table.values):
+            summary = Summary(width)
+            for start in range(0, len(rows), step):
+                summary.add(table.values[rows[start : start + step]])
+        least, most, missing, whole = summary.least, summary.most, summary.missing, summary.whole
 
         others = [at for at in range(width) if at not in without]
         constant = [at for at in others if not most[at] > least[at]]
@@ -113,6 +108,9 @@ class Features:
             column.kind == "text" or (column.kind == "number" and whole and (named or may_count))
         ):
             return False
+        full = not any(word.lower() in MISSING for word in column.words[:1000])
+        if column.kind == "text" and full and len(column.words) < min(1000, len(self._rows) / 2):
+            return False
         values = column_of(self._table, at, self._rows)
         if column.kind == "number" and not named:
             return len(values) >= LEAST_ROWS and bool((np.diff(values) == 1).mean() > 0.9)
@@ -131,7 +129,7 @@ class Features:
 
 def column_of(table: Table, at: int, rows: Host | None = None) -> Host:
     """One column, read in a way that suits a table on disk too."""
-    step = 16 * chunk_rows(table.values)
-    parts = [table.values[start : start + step, at] for start in range(0, len(table.values), step)]
-    values = np.concatenate(parts)
+    step, values = 4 * chunk_rows(table.values), np.empty(len(table.values))
+    for start in range(0, len(values), step):
+        values[start : start + step] = table.values[start : start + step, at]
     return values if rows is None else values[rows]

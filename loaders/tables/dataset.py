@@ -101,7 +101,7 @@ class TableDataset(Dataset):
                 f'left out, with no "{column.name}": {lacking:,} row{"s" * (lacking > 1)}, the '
                 f"first being data row {np.isnan(y).argmax() + 1}"
             )
-        self._y = y[self._rows]
+        self._y = y[self._rows] if lacking else y
         if column.kind == "text":
             self.task, self._y = (
                 "classification",

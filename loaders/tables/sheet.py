@@ -13,22 +13,30 @@ from mokosh.engine.array import Host
 
 from . import cells
 
-SAMPLE_ROWS, SAMPLE_CELLS = 1000, 30_000  # looked at to guess the layout and the columns' kinds
-CHUNK_CELLS = 500_000
+SAMPLE_ROWS, SAMPLE_CELLS = 500, 5000  # looked at to guess the layout and the columns' kinds
+CHUNK_CELLS = 50_000
 MOST_COLUMNS = 100_000
 
 Row = tuple[int, list[str]]
 """A line number, and the cells."""
 
-Chunk = tuple[Sequence[int] | None, list[Any]]
+Chunk = tuple[Sequence[int] | None, Any]
 """Some rows' line numbers, if they are known, and their columns. A column is float64 with NaN for
-what is missing; a sequence of str; or a `Coded`."""
+what is missing; a sequence of str; or a `Coded`. Or the columns come as one `Block`."""
 
 
 @dataclass
 class Coded:
     words: list[str]
     codes: Host
+
+
+@dataclass
+class Block:
+    """A float64 matrix, row by row; but the columns that are in `texts` have yet to be parsed."""
+
+    values: Host
+    texts: dict[int, Coded]
 
 
 @dataclass
@@ -83,7 +91,7 @@ class TextSheet(Sheet):
         for line, row in _filled(rows()):
             sample.append((line, [cell.strip() for cell in row]))
             room -= len(row)
-            if len(sample) >= SAMPLE_ROWS or (room < 0 and len(sample) >= 20):
+            if len(sample) >= SAMPLE_ROWS or (room < 0 and len(sample) >= 12):
                 break
         if not sample:
             raise InputError(f"{source} is empty.")
@@ -110,7 +118,7 @@ class TextSheet(Sheet):
 
     def chunks(self, columns: Sequence[Column], *, with_lines: bool) -> Iterator[Chunk]:
         rows = self._body()
-        while some := list(itertools.islice(rows, max(1, CHUNK_CELLS // self.width))):
+        while some := list(itertools.islice(rows, max(100, CHUNK_CELLS // self.width))):
             lines, texts = zip(*some, strict=True)
             yield lines, list(zip(*texts, strict=True))
 

@@ -14,10 +14,12 @@ from mokosh.engine.array import Host
 
 from ..mapped import Mapped, Spool
 from . import cells
-from .sheet import Coded, Column, ReadAgain, Sheet
+from .sheet import Block, Coded, Column, ReadAgain, Sheet
+from .summary import Summary, ends_of
 
 MOST_WORDS = 100_000  # in one column; any more share the code -1, since they are no categories
 MOSTLY = 0.9  # a column with this share of numbers has typing errors, and is not text
+_BLANKS = dict.fromkeys(["", "NA", "N/A", "?"], "nan")  # the commonest, for speed
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -28,6 +30,7 @@ class Table:
     source: str
     columns: list[Column]
     values: Host | Mapped
+    summary: Summary
     has_header: bool
     notices: list[str]
 
@@ -62,23 +65,27 @@ def parse(sheet: Sheet, kinds: Mapping[int, str]) -> Table:
 
 def _read(sheet: Sheet, parsers: Sequence[_Parser], with_lines: bool) -> Table:
     spool, columns = Spool([len(parsers)], np.float64), [parser.column for parser in parsers]
-    infinite: dict[int, int] = {}
+    infinite, summary = dict[int, int](), Summary(len(parsers))
     for lines, chunk in sheet.chunks(columns, with_lines=with_lines):
-        parsed = [
-            parser.parse(cells_, lines) for parser, cells_ in zip(parsers, chunk, strict=True)
-        ]
-        if wrong := {at: "text" for at, values in enumerate(parsed) if values is None}:
+        texts = chunk.texts if isinstance(chunk, Block) else dict(enumerate(chunk))
+        parsed = {at: parsers[at].parse(some, lines) for at, some in texts.items()}
+        if wrong := {at: "text" for at, values in parsed.items() if values is None}:
             raise _Retype(wrong)
-        block = np.array(parsed)
-        if (
-            np.fmax.reduce(block, None, initial=0) > _FLOAT32_MAX
-            or np.fmin.reduce(block, None, initial=0) < -_FLOAT32_MAX
-        ):
+        if isinstance(chunk, Block):
+            block = chunk.values
+            for at, values in parsed.items():
+                block[:, at] = values
+        else:
+            block = np.array([*parsed.values()]).T.copy()
+        ends = ends_of(block)
+        if (np.abs(ends) > _FLOAT32_MAX).any():
             huge = np.abs(block) > _FLOAT32_MAX
-            for at in np.flatnonzero(huge.any(1)).tolist():
-                infinite.setdefault(at, spool.rows + int(huge[at].argmax()) + 1)
+            for at in np.flatnonzero(huge.any(0)).tolist():
+                infinite.setdefault(at, spool.rows + int(huge[:, at].argmax()) + 1)
             block[huge] = np.nan
-        spool.add(block.T)
+            ends = ends_of(block)
+        summary.add(block, ends)
+        spool.add(block)
     if wrong := {
         at: kind for at, x in enumerate(parsers) if (kind := x.verdict()) != x.column.kind
     }:
@@ -90,7 +97,7 @@ def _read(sheet: Sheet, parsers: Sequence[_Parser], with_lines: bool) -> Table:
     ]
     notices += [notice for parser in parsers if (notice := parser.notice())]
     columns = [replace(parser.column, words=list(parser.codes)) for parser in parsers]
-    return Table(sheet.source, columns, spool.finish(), sheet.has_header, notices)
+    return Table(sheet.source, columns, spool.finish(), summary, sheet.has_header, notices)
 
 
 class _Complaint(Exception):
@@ -114,7 +121,7 @@ class _Parser:
         if kind == "number" and self.column.decimal != "," and not isinstance(texts, Coded):
             with suppress(ValueError):
                 if "_" not in "".join(texts):  # Python would read 1_2 as twelve
-                    return np.fromiter(map(float, texts), np.float64, len(texts))
+                    return np.fromiter(map(float, map(_BLANKS.get, texts, texts)), "f8", len(texts))
         coded = texts if isinstance(texts, Coded) else _coded(texts)
         words = [word.strip() for word in coded.words]
 
