@@ -54,15 +54,16 @@ def write_table(path, rows, kind):
 
 def our_epochs(path, epochs, **options):
     """The seconds of each epoch of float32 batches, the first from the opening of the data."""
-    from mokosh.engine import Countdown, Workflow
+    from mokosh.engine import Countdown, NumpyDevice, Workflow
     from mokosh.loaders import FullBatchLoader, open_dataset
 
+    device = NumpyDevice()  # this imports numba, and PyTorch's import is left out too
     start = time.perf_counter()
     loader = FullBatchLoader(open_dataset(path), BATCH, **options)
     loader.load()
     workflow, countdown = Workflow(), Countdown(-(-loader.size // BATCH))
     workflow.end.link_from(workflow.loop(loader.keep("x"), countdown, until=countdown.done))
-    workflow.prepare(backend="numpy", save=False)
+    workflow.prepare(backend=device, save=False)
     for _ in range(epochs):
         workflow.run()
         yield time.perf_counter() - start
@@ -122,8 +123,7 @@ def read_table(path, reader):
 
         if reader == "python":
             sys.modules["pyarrow"] = None
-        else:
-            import pyarrow.csv  # noqa: F401  (pandas' import is left out too)
+    read("small.csv")  # for what either imports at its first use
     start = time.perf_counter()
     read(path)
     return time.perf_counter() - start
@@ -176,6 +176,7 @@ def tables(rounds):
     met = True
     for kind, rows in (("mixed", 500_000), ("pixels", 30_000)):
         write_table("table.csv", rows, kind)
+        write_table("small.csv", rows // 40, kind)
         runs = [
             [measure(read_table, "table.csv", x) for x in ("pandas", "ours")]
             for _ in range(2 * rounds)
@@ -203,10 +204,8 @@ def growth(rounds):
             write(f"{name}-{factor}", count * factor)
         measure(stream, f"{name}-1")
         small, large = (measure(stream, f"{name}-{factor}") for factor in (1, 10))
-        print(
-            f"| {count:,} {name} | {small[0]:.1f} | {large[0]:.1f} | {small[1]:.0f} | {large[1]:.0f} |",
-            flush=True,
-        )
+        figures = f"{small[0]:.1f} | {large[0]:.1f} | {small[1]:.0f} | {large[1]:.0f}"
+        print(f"| {count:,} {name} | {figures} |", flush=True)
         met &= large[0] <= TIME_GROWTH * small[0] and large[1] <= MEMORY_GROWTH * small[1]
     return met
 

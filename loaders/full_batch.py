@@ -29,7 +29,7 @@ from .workers import MOST_WORKERS
 
 MOST_SAMPLES = 2**31 - 1  # indices are int32
 MEMORY_SHARE = 0.4  # of what is free: a data set that needs more is streamed
-STATISTICS_BYTES, STATISTICS_DECODES = 32 * 2**20, 4096  # where not all samples can be looked at
+STATISTICS_BYTES, STATISTICS_DECODES = 8 * 2**20, 4096  # where not all samples can be looked at
 
 
 class FullBatchLoader(Feed):
@@ -242,7 +242,7 @@ class FullBatchLoader(Feed):
             rows = np.arange(len(dataset.first["x"]))
             return reader.from_stream(dataset.first, rows, "valid", 0, every_op), rows
         each = sum(x.nbytes for x in reader.read(train[:1], upto=every_op).values())
-        count = min(len(train), max(16, STATISTICS_BYTES // each))
+        count = min(len(train), max(64, STATISTICS_BYTES // each))
         count = min(count, STATISTICS_DECODES) if dataset.decodes or every_op else count
         picks = np.sort(generator(seed, "statistics").choice(train, count, replace=False))
         return reader.read_many(picks, every_op), np.arange(count)

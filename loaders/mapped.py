@@ -2,7 +2,9 @@
 
 import math
 import mmap
+import os
 import tempfile
+import weakref
 from collections.abc import Sequence
 from typing import IO, Any
 
@@ -14,7 +16,7 @@ from mokosh.engine.array import Host
 from mokosh.engine.host import available_memory
 from mokosh.engine.storage import cache_folder
 
-RESIDENT_BYTES = 32 * 2**20
+RESIDENT_BYTES = 16 * 2**20
 FAULT_BYTES = 64 * 2**10  # the system maps about this much for each place that is touched
 SPOOL_SHARE = 0.25  # of the free memory
 
@@ -29,20 +31,33 @@ class Mapped:
         self.shape, self.dtype, self._touched = tuple(shape), np.dtype(dtype), 0
         self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self.whole: Host = np.ndarray(self.shape, self.dtype, self._map, offset, order=order)
+        self._offset, self._file = offset, None
+        if hasattr(os, "pread") and self.whole.flags.c_contiguous:
+            self._file = os.dup(file.fileno())
+            weakref.finalize(self, os.close, self._file)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> Host:
         """A copy."""
-        scattered = isinstance(rows, np.ndarray)
-        values = np.array(self.whole[rows], copy=None if scattered else True)
+        picks = isinstance(rows, np.ndarray) and len(rows) > 1 and (np.diff(rows) != 1).any()
+        if picks and self._file is not None and 0 <= rows.min() <= rows.max() < len(self):
+            return self._scattered(rows, self._file)
+        values = np.array(self.whole[rows])
         spanned = self.whole[rows[0]] if isinstance(rows, tuple) else values
-        self._touched += spanned.nbytes + FAULT_BYTES * (rows.size if scattered else 1)
+        self._touched += spanned.nbytes + FAULT_BYTES
         if self._touched > RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED"):
             self._touched = 0
             self._map.madvise(mmap.MADV_DONTNEED)
         return values
+
+    def _scattered(self, rows: Host, file: int) -> Host:
+        """Not through the mapping, which may take in megabytes around each row."""
+        size = self.whole[:1].nbytes
+        starts = (self._offset + rows.astype(np.int64) * size).tolist()
+        data = bytearray().join([os.pread(file, size, start) for start in starts])
+        return np.ndarray((len(rows), *self.shape[1:]), self.dtype, data)
 
 
 class Spool:

@@ -121,7 +121,8 @@ class _Parser:
         if kind == "number" and self.column.decimal != "," and not isinstance(texts, Coded):
             with suppress(ValueError):
                 if "_" not in "".join(texts):  # Python would read 1_2 as twelve
-                    return np.fromiter(map(float, map(_BLANKS.get, texts, texts)), "f8", len(texts))
+                    filled: Any = map(_BLANKS.get, texts, texts)
+                    return np.fromiter(map(float, filled), np.float64, len(texts))
         coded = texts if isinstance(texts, Coded) else _coded(texts)
         words = [word.strip() for word in coded.words]
 
