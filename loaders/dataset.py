@@ -22,7 +22,7 @@ Part = ArrayLike | tuple[ArrayLike, ArrayLike]
 class Dataset:
     """A sequence of samples, each a dict. "x" is the input, and "y" any label or target.
 
-    A subclass gives `__len__` and `__getitem__`, and overrides `read` or `column` if it can do
+    A subclass gives `__len__` and `__getitem__`, and overrides `read_batch` or `column` if it can do
     better.
 
     Attributes:
@@ -57,11 +57,11 @@ class Dataset:
         """One key of every sample, stacked along a new first axis."""
         return _stack(key, [self[index][key] for index in range(len(self))])
 
-    def read(self, indices: Host) -> dict[str, Host]:
+    def read_batch(self, indices: Host) -> dict[str, Host]:
         """These samples, stacked by key."""
         return stack_samples([self[index] for index in indices.tolist()], indices)
 
-    def targets(self) -> Host:
+    def target_column(self) -> Host:
         """The column "y"."""
         return self.column("y")
 
@@ -69,12 +69,12 @@ class Dataset:
         """The data set with an "x" and any "y", where its format has other names for them."""
         return self
 
-    def fitted(self, train: Host) -> Dataset:
+    def fitted_to(self, train: Host) -> Dataset:
         """The data set with whatever it learns from data, such as how to fill an empty cell,
         learned from the samples `train`."""
         return self
 
-    def resized(self, size: tuple[int, int]) -> Dataset:
+    def decoded_at(self, size: tuple[int, int]) -> Dataset:
         """The data set with its images decoded at `size`, if it is the one that decodes them."""
         return self
 
@@ -209,7 +209,7 @@ class ArrayDataset(Dataset):
     def column(self, key: str) -> Host:
         return self._columns[key]
 
-    def read(self, indices: Host) -> dict[str, Host]:
+    def read_batch(self, indices: Host) -> dict[str, Host]:
         return {key: values[indices] for key, values in self._columns.items()}
 
 

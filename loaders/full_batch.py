@@ -144,7 +144,7 @@ class FullBatchLoader(Feed):
         labels = None if self.classes is None or y is None else (y, self.classes)
         ratio, rng = self.validation_ratio, generator(seed, "split")
         self.splits = divide(dataset, ratio, rng, labels, lenient=self.trains_on_rare_classes)
-        dataset = dataset.fitted(self.splits["train"])
+        dataset = dataset.fitted_to(self.splits["train"])
         self.reading = dataset.reading
         self._reader = Reader(dataset, stages, y, self.classes, self.dtype, self.workers)
         self.streaming = self._streams(dataset, stages)
@@ -202,7 +202,7 @@ class FullBatchLoader(Feed):
             raise InputError(f"a data set must have 1 to {MOST_SAMPLES} samples, not {self.size}.")
         first = next(iter(self.pipeline.ops), None)
         if isinstance(first, Resize) and first.key == "x" and set(first.modes) == set(MODES):
-            return dataset.resized(first.size)
+            return dataset.decoded_at(first.size)
         return dataset
 
     def _streams(self, dataset: Dataset, stages: Stages) -> bool:
@@ -214,7 +214,7 @@ class FullBatchLoader(Feed):
         if stages.on_host or isinstance(dataset, Stream):
             return True
         own_ops = type(self).emit_gather is not FullBatchLoader.emit_gather
-        if self.streaming is not None or dataset.in_memory or own_ops:
+        if self.streaming is not None or dataset.in_memory or own_ops or self._has_own_gather:
             if self.streaming and own_ops:
                 raise InputError(f"{self.name} overrides emit_gather(), which needs pinned data.")
             return bool(self.streaming)

@@ -158,10 +158,10 @@ class ImageSet(Dataset):
     def splits(self) -> Mapping[str, ArrayLike]:
         return {split: np.flatnonzero(np.isin(self._kept, x)) for split, x in self._splits.items()}
 
-    def targets(self) -> Host:
-        return super().targets() if self._y is None else self._y[self._kept]
+    def target_column(self) -> Host:
+        return super().target_column() if self._y is None else self._y[self._kept]
 
-    def resized(self, size: tuple[int, int]) -> Dataset:
+    def decoded_at(self, size: tuple[int, int]) -> Dataset:
         other = copy.copy(self)
         other._use(size)
         return self if size == self.size else other

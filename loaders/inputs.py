@@ -64,7 +64,7 @@ def read_inputs(
             return _images(dataset.sources, recipe, shape, options)
         starts = range(0, len(dataset), IMAGES_AT_ONCE)
         return (
-            (dataset.read(np.arange(at, min(at + starts.step, len(dataset))))["x"], None)
+            (dataset.read_batch(np.arange(at, min(at + starts.step, len(dataset))))["x"], None)
             for at in starts
         )
 

@@ -29,16 +29,23 @@ def inspect_dataset(dataset: Dataset) -> dict[str, Any]:
     splits = divide(dataset, None, np.random.default_rng(0), None)
     reader = Reader(dataset, Stages(Pipeline()), y, classes, np.dtype("f4"), usable_cores())
     first = reader.read(splits["train"][:1])
-    hashes = {key: hashlib.sha256() for key in ("x", "y")}
+    # A table's columns are known by name, so their order is no part of its content.
+    tabular = dataset.reading is not None and dataset.reading["format"] == "table"
+    inputs, targets = (
+        [hashlib.sha256() for _ in range(first["x"].size if tabular else 1)],
+        hashlib.sha256(),
+    )
     for split in SPLITS:
         for batch in reader.in_chunks(splits[split]):
-            for key in hashes.keys() & batch.keys():
-                hashes[key].update((batch[key].astype("<f4", order="C") + 0).data)  # -0 is 0
+            for hashed, values in zip(
+                inputs, batch["x"].T if tabular else [batch["x"]], strict=True
+            ):
+                hashed.update(_canonical(values))
+            targets.update(_canonical(batch.get("y", np.empty(0))))
+    hashes = [*sorted(x.hexdigest() for x in inputs), targets.hexdigest()]
     samples = {split: len(splits[split]) for split in SPLITS}
     outline = [samples, first["x"].size, classes and [*map(str, classes)]]
-    digest = hashlib.sha256(
-        json.dumps([*outline, *(x.hexdigest() for x in hashes.values())]).encode()
-    )
+    digest = hashlib.sha256(json.dumps([*outline, *hashes]).encode())
     facts: dict[str, Any] = {
         "samples": samples,
         "shape": list(first["x"].shape[1:]),
@@ -60,11 +67,15 @@ def inspect_dataset(dataset: Dataset) -> dict[str, Any]:
         facts["problems"] += class_problems(classes, counts)
     elif "y" in first:
         facts["target_shape"] = list(first["y"].shape[1:])
-    if dataset.reading is not None and dataset.reading["format"] == "table":
+    if tabular and dataset.reading is not None:
         facts["columns"] = [
             {key: x[key] for key in ("name", "kind")} for x in dataset.reading["columns"]
         ]
     return facts | {"digest": digest.hexdigest()}
+
+
+def _canonical(values: Host) -> bytes:
+    return bytes((values.astype("<f4") + 0).tobytes())  # -0 is 0
 
 
 def class_problems(classes: list[Any], counts: dict[str, Host]) -> list[str]:

@@ -93,7 +93,7 @@ def open_named(source: str, arrays: Mapping[str, Any], options: ReadOptions) -> 
         if options.task != "regression" and all(part.is_one_hot() for part in parts.values()):
             notices.append("the targets are one-hot rows, so they are taken as labels")
             for part in parts.values():
-                part.arrays["y"] = part.targets().argmax(1)
+                part.arrays["y"] = part.target_column().argmax(1)
         for part in parts.values():
             part.set_task(options.task or first.task or first.likely_task())
     first.notices = notices
@@ -110,15 +110,17 @@ class _Arrays(Dataset):
         return int(self.arrays["x"].shape[0])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {key: x[0] for key, x in self.read(np.array([range(len(self))[index]])).items()}
+        return {
+            key: x[0] for key, x in self.read_batch(np.array([range(len(self))[index]])).items()
+        }
 
     def keys(self) -> list[str]:
         return list(self.arrays)
 
-    def read(self, indices: Host) -> dict[str, Host]:
+    def read_batch(self, indices: Host) -> dict[str, Host]:
         return {key: _native(values[indices]) for key, values in self.arrays.items()}
 
-    def targets(self) -> Host:
+    def target_column(self) -> Host:
         return _native(self.arrays["y"][:])
 
     def is_one_hot(self) -> bool:
@@ -130,20 +132,20 @@ class _Arrays(Dataset):
             or math.prod(y.shape) > MOST_ONE_HOT
         ):
             return False
-        values = self.targets()
+        values = self.target_column()
         return bool(((values == 1).sum(1) == 1).all() and (values != 0).sum() == len(values))
 
     def likely_task(self) -> str:
         return (
             "regression"
             if math.prod(self.arrays["y"].shape[1:]) != 1
-            else likely_task(self.targets())
+            else likely_task(self.target_column())
         )
 
     def set_task(self, task: str) -> None:
         self.task = task
         if task == "classification" and self.arrays["y"].dtype.kind == "f":
-            y = self.targets()
+            y = self.target_column()
             self.arrays["y"] = y.astype(np.int64) if (y == np.round(y)).all() else y
 
 

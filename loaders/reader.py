@@ -29,7 +29,7 @@ def targets_of(dataset: Dataset) -> tuple[Host | None, list[Any] | None]:
     keys, labelled = dataset.keys(), dataset.task == "classification"
     if "y" not in keys or not (dataset.in_memory or labelled or np.size(dataset[0]["y"]) == 1):
         return None, None
-    y = dataset.targets()
+    y = dataset.target_column()
     if labelled or (dataset.task is None and holds_labels(y)):
         classes, numbers = number_labels(y)
         return numbers, classes
@@ -68,7 +68,7 @@ class Reader:
                 sample.update({} if self._y is None else {"y": self._y[index]})
         else:
             with self._turn:
-                raw = self.dataset.read(indices)
+                raw = self.dataset.read_batch(indices)
             raw.update({} if self._y is None else {"y": self._y[indices]})
         return self._finish(raw, indices, mode, epoch_key, places)
 

@@ -54,7 +54,7 @@ class Stream(Dataset):
     def splits(self) -> Mapping[str, ArrayLike]:
         return self._splits
 
-    def targets(self) -> Host:
+    def target_column(self) -> Host:
         return np.concatenate(self._labels)
 
     def _batches(self, split: str) -> Iterator[dict[str, Host]]:

@@ -47,8 +47,8 @@ class _Over(Dataset):
     def default_normalizer(self) -> Any:
         return self.base.default_normalizer()
 
-    def resized(self, size: tuple[int, int]) -> Dataset:
-        return self._with_base(self.base.resized(size))
+    def decoded_at(self, size: tuple[int, int]) -> Dataset:
+        return self._with_base(self.base.decoded_at(size))
 
 
 class Subset(_Over):
@@ -69,14 +69,14 @@ class Subset(_Over):
         pairs = self.base.splits().items()
         return {split: np.flatnonzero(np.isin(self.indices, theirs)) for split, theirs in pairs}
 
-    def read(self, indices: Host) -> dict[str, Host]:
-        return self.base.read(self.indices[indices])
+    def read_batch(self, indices: Host) -> dict[str, Host]:
+        return self.base.read_batch(self.indices[indices])
 
-    def targets(self) -> Host:
-        return np.asarray(self.base.targets()[self.indices])
+    def target_column(self) -> Host:
+        return np.asarray(self.base.target_column()[self.indices])
 
-    def fitted(self, train: Host) -> Dataset:
-        return self._with_base(self.base.fitted(self.indices[train]))
+    def fitted_to(self, train: Host) -> Dataset:
+        return self._with_base(self.base.fitted_to(self.indices[train]))
 
     def for_training(self) -> Dataset:
         return self._with_base(self.base.for_training())
@@ -131,7 +131,7 @@ class View(_Over):
         sample = {}
         for name, picks in self._views.items():
             chosen = np.asarray(picks[index])
-            for key, values in self.base.read(chosen.reshape(-1)).items():
+            for key, values in self.base.read_batch(chosen.reshape(-1)).items():
                 sample[f"{name}/{key}"] = values.reshape((*chosen.shape, *values.shape[1:]))[()]
         return sample
 
@@ -167,21 +167,22 @@ class Concatenation(Dataset):
                 found.setdefault(split, []).append(np.asarray(indices, np.int64) + self._starts[at])
         return {split: np.concatenate(pieces) for split, pieces in found.items() if pieces}
 
-    def read(self, indices: Host) -> dict[str, Host]:
+    def read_batch(self, indices: Host) -> dict[str, Host]:
         homes = np.searchsorted(self._starts, indices, "right") - 1
         pieces: list[dict[str, Host]] = [
-            self.parts[at].read(indices[homes == at] - self._starts[at]) for at in np.unique(homes)
+            self.parts[at].read_batch(indices[homes == at] - self._starts[at])
+            for at in np.unique(homes)
         ]
         if len(pieces) == 1:
             return pieces[0]
         order = np.argsort(np.argsort(homes, kind="stable"))
         return {key: _joined(key, [piece[key] for piece in pieces])[order] for key in pieces[0]}
 
-    def targets(self) -> Host:
-        return _joined("y", [part.targets() for part in self.parts if len(part)])
+    def target_column(self) -> Host:
+        return _joined("y", [part.target_column() for part in self.parts if len(part)])
 
-    def resized(self, size: tuple[int, int]) -> Dataset:
-        return Concatenation([part.resized(size) for part in self.parts], self._names)
+    def decoded_at(self, size: tuple[int, int]) -> Dataset:
+        return Concatenation([part.decoded_at(size) for part in self.parts], self._names)
 
 
 def _joined(key: str, pieces: Sequence[Host]) -> Host:

@@ -44,7 +44,7 @@ def claims(path: Path, head: bytes | None) -> bool:
     if looks_like_image(head):
         return False
     text = head.decode(json.detect_encoding(head), "replace")
-    return not re.search(r"[\x00-\x08\x0e-\x19]", text)
+    return len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) <= len(text) / 100
 
 
 @contextmanager

@@ -31,8 +31,8 @@ def claims(path: Path, head: bytes | None) -> bool:
         return False
     lines = head.decode(json.detect_encoding(head), "replace").splitlines()
     first = next((line.strip() for line in lines if line.strip() and line[0] != "#"), "")
-    if first.startswith("@"):
-        return first[1:].split("\t")[0].strip() in TYPES
+    if any(re.match(rf'(?i)"?@({"|".join(TYPES)})\b', line) for line in lines[:20]):
+        return True  # even if its header is astray: that is better said than read as a table
     fields = [field.strip().lower() for field in first.split(",")]
     return fields[0].endswith(ENDINGS) and all(re.search(r"\.[a-z]\w{1,4}$", x) for x in fields)
 
@@ -105,7 +105,7 @@ def _read(file: TextFile, root: str) -> Manifest:
                 )
             continue
         if not manifest.types:
-            if "\t" in line:
+            if "\t" in line or not re.search(r"\.\w+\s*$", line):
                 raise InputError(f"{place}: a header such as @FILE<TAB>ASCII_INT must come first.")
             manifest.types, delimiter = ["FILE"] * (line.count(",") + 1), ","
         fields = line.split(delimiter)
@@ -138,27 +138,29 @@ def _element(kind: str, text: str, root: str, place: str) -> Any:
 
 
 def open_dataset(path: Path, options: ReadOptions) -> Dataset:
-    """The first element is an image; the second, or the `target`-th from 0, its label or mask."""
+    """The first FILE or BINARY is an image; the next element, or the `target`-th, its label."""
     manifest = read_manifest(path, options.manifest_root or path.parent)
     types, records = manifest.types, manifest.records
-    if types[0] not in ("FILE", "BINARY"):
+    image = next((at for at, kind in enumerate(types) if kind in ("FILE", "BINARY")), None)
+    if image is None:
         rows = [(n, [*map(spelled, x)]) for n, x in zip(manifest.lines, records, strict=True)]
         return open_table(
             lambda known: TextSheet(str(path), rows.__iter__, False, ".", ()), options
         )
-    sources = [record[0] for record in records]
-    if len(types) == 1:
+    sources = [record[image] for record in records]
+    others = [at for at in range(len(types)) if at != image]
+    if not others:
         return ImageSet(path, sources, options)
-    chosen = str(1 if options.target is None else options.target)
-    if chosen not in map(str, [-1, *range(1, len(types))]):
-        raise InputError(
-            f"the target of {path} must be an element's number, 1 to {len(types) - 1}."
-        )
-    kind, values = types[int(chosen)], [record[int(chosen)] for record in records]
+    chosen = {"None": others[0], "-1": others[-1], **{str(at): at for at in others}}.get(
+        str(options.target)
+    )
+    if chosen is None:
+        raise InputError(f"the target of {path} must be the number of an element, one of {others}.")
+    kind, values = types[chosen], [record[chosen] for record in records]
     if kind == "FILE" and values[0].lower().endswith(ENDINGS):
         return ImageSet(path, sources, options, masks=values)
     if kind in ("FILE", "BINARY"):
-        values = [manifest.label(at, int(chosen)) for at in range(len(records))]
+        values = [manifest.label(at, chosen) for at in range(len(records))]
     y = np.array(values, object if kind == "STRING" else None)
     dataset = ImageSet(path, sources, options, y=y)
     dataset.task = options.task or (likely_task(y) if kind == "ASCII_FLOAT" else "classification")

@@ -2,11 +2,18 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 # Among numbers, and in a column of features. As a label, each of these is a class like any other.
 MISSING = frozenset(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "--", "."])
+
+DATE_FORMS = (
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%Y"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"),
+)
 
 _DRESSING = str.maketrans({"\u2212": "-"} | dict.fromkeys("$€£¥"))
 _SPACED = re.compile("(?<=\\d)[ \u00a0\u202f'\u2019](?=\\d{3}\\b)")
@@ -35,6 +42,8 @@ def number(word: str, decimal: str | None) -> float | None:
     text, factor = _SPACED.sub("", word.translate(_DRESSING).strip()), 1.0
     if text.startswith("(") and text.endswith(")"):  # an accountant's minus
         text, factor = text[1:-1].strip(), -1.0
+    if text.endswith("-") and text[:1].isdigit():  # and SAP's
+        text, factor = text[:-1], -1.0
     if text.endswith("%"):
         text, factor = text[:-1].strip(), factor * 100
     marks = [mark for mark in text if mark in ".,"]
@@ -64,17 +73,38 @@ def is_number(word: str) -> bool:
     return value is not None and value == value
 
 
-def days(word: str) -> float | None:
-    """An ISO date, or date and time, as days since 1970. NaN if it is missing; else None."""
+def days(word: str, form: str | None = None) -> float | None:
+    """A date, as days since 1970: NaN if it is missing, and None if it is no date.
+
+    `form` is one of DATE_FORMS. ISO dates need none.
+    """
     if word.lower() in MISSING:
         return math.nan
-    try:
-        moment = datetime.fromisoformat(word.replace("/", "-")) if _DATE.match(word) else None
-    except ValueError:
-        return None
+    moment = None
+    with suppress(ValueError):
+        if _DATE.match(word):
+            moment = datetime.fromisoformat(word.replace("/", "-"))
+        elif form is not None:
+            moment = datetime.strptime(
+                word, form + ["", " %H:%M", " %H:%M:%S"][min(2, word.count(":"))]
+            )
     if moment is None:
         return None
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH).total_seconds() / 86400
+
+
+def date_forms(words: Iterable[str]) -> list[str]:
+    """Those of DATE_FORMS that fit all of `words`. With several, they are ambiguous."""
+    present = [word for word in words if word.lower() not in MISSING]
+    if not present or _DATE.match(present[0]) or not re.search(r"\d{4}", present[0]):
+        return []
+    fitting = [form for form in DATE_FORMS if all(days(word, form) is not None for word in present)]
+    return list({tuple(days(word, form) for word in present): form for form in fitting}.values())
+
+
+def likeness(word: str) -> str:
+    """Equal for words that differ only in case, in Unicode's forms or by a full stop."""
+    return unicodedata.normalize("NFKC", word).casefold().rstrip(".") or word
 
 
 def decimal_mark(words: Iterable[str]) -> str | None:

@@ -17,7 +17,7 @@ from ..dataset import Dataset
 from ..normalizers import Normalizer, StandardNormalizer
 from ..options import ReadOptions
 from ..views import Concatenation
-from .cells import name_key
+from .cells import likeness, name_key
 from .columns import Features, column_of, find, usual_target
 from .encoding import Encoder, Encoding, learn, match
 from .sheet import Sheet
@@ -65,6 +65,13 @@ def parse_like(opener: Opener, encoding: Encoding, more: Mapping[str | int, str]
     for entry, at in zip(encoding["columns"], places, strict=True):
         kinds[at] = entry["kind"]
         sheet.columns[at].decimal = sheet.columns[at].decimal or entry.get("decimal")
+        if len(forms := sheet.columns[at].date_forms) != 1:
+            sheet.columns[at].date_forms = entry.get("date_forms") or ()
+            if entry["kind"] == "date" and forms and not sheet.columns[at].date_forms:
+                raise InputError(
+                    f'{sheet.source}: the dates in "{entry["name"]}" may begin with the day or the '
+                    "month. Write them as 2026-12-31."
+                )
     kinds |= {find(sheet.columns, name, sheet.source): kind for name, kind in more.items()}
     return parse(sheet, kinds)
 
@@ -107,9 +114,9 @@ class TableDataset(Dataset):
                 "classification",
                 np.array(column.words, object)[self._y.astype(int)],
             )
-            spellings = {word.casefold(): word for word in column.words}
-            for word in [word for word in column.words if spellings[word.casefold()] != word][:1]:
-                notices.append(f'"{word}" and "{spellings[word.casefold()]}" are different classes')
+            spellings = {likeness(word): word for word in column.words}
+            for word in [word for word in column.words if spellings[likeness(word)] != word][:1]:
+                notices.append(f'"{word}" and "{spellings[likeness(word)]}" are different classes')
         else:
             self.task = task or likely_task(self._y)
             if self.task == "classification" and (self._y == self._y.astype(np.int64)).all():
@@ -142,17 +149,17 @@ class TableDataset(Dataset):
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {key: values[0] for key, values in self.read(np.array([index])).items()}
+        return {key: values[0] for key, values in self.read_batch(np.array([index])).items()}
 
     def keys(self) -> list[str]:
         return ["x", "y"]
 
-    def read(self, indices: Host) -> dict[str, Host]:
+    def read_batch(self, indices: Host) -> dict[str, Host]:
         x = self._encoder(self._rows[indices])
         as_bytes = self._features.are_pixels and self._given is None
         return {"x": x.astype(np.uint8) if as_bytes else x, "y": self._y[indices]}
 
-    def targets(self) -> Host:
+    def target_column(self) -> Host:
         return self._y
 
     def shares_target(self, opener: Opener) -> bool:
@@ -169,7 +176,7 @@ class TableDataset(Dataset):
         other._train, other._given = self._rows if train is None else self._rows[train], given
         return other
 
-    def fitted(self, train: Host) -> TableDataset:
+    def fitted_to(self, train: Host) -> TableDataset:
         return self.encoded(train)
 
     def default_normalizer(self) -> Normalizer:
@@ -209,9 +216,9 @@ class _Tables(Concatenation):
         self._first, self._others = first, others
         super().__init__([x.encoded(given=first.encoding) for x in (first, *others)], splits)
 
-    def fitted(self, train: Host) -> Dataset:
+    def fitted_to(self, train: Host) -> Dataset:
         own = train[train < len(self._first)]
-        return _Tables(self._first.fitted(own), self._others, self._names) if len(own) else self
+        return _Tables(self._first.fitted_to(own), self._others, self._names) if len(own) else self
 
     def default_normalizer(self) -> Normalizer:
         return self._first.default_normalizer()

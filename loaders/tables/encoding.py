@@ -11,7 +11,7 @@ from mokosh.engine.array import Host
 from mokosh.engine.errors import suggest
 
 from ..columns import natural
-from .cells import MISSING, name_key
+from .cells import MISSING, likeness, name_key
 from .columns import Features, column_of
 from .sheet import Column
 from .table import Table
@@ -23,7 +23,7 @@ Encoding = Mapping[str, Any]
 
 
 def _category(word: str) -> str:
-    return "" if word.lower() in MISSING else word.casefold()
+    return "" if word.lower() in MISSING else likeness(word)
 
 
 def learn(table: Table, features: Features, target: int, train: Host) -> dict[str, Any]:
@@ -46,6 +46,7 @@ def learn(table: Table, features: Features, target: int, train: Host) -> dict[st
                 values = column_of(table, at, train)
                 medians[at] = np.median(known) if len(known := values[values == values]) else 0
             entry |= {"fill": float(medians[at]), "decimal": column.decimal}
+            entry |= {"date_forms": column.date_forms} if column.kind == "date" else {}
         described.append(entry)
     whole = {"width": len(table.columns), "target": target, "header": table.has_header}
     return {"format": "table", "columns": described, **whole}

@@ -47,6 +47,7 @@ class Column:
     kind: str
     decimal: str | None = None
     words: Sequence[str] = ()
+    date_forms: Sequence[str] = ()  # those that fit its first rows
 
 
 class ReadAgain(Exception):
@@ -115,6 +116,9 @@ class TextSheet(Sheet):
             Column(name, _kind(some), decimal or mark or common)
             for name, some, mark in zip(names, words, marks, strict=True)
         ]
+        for column, some in zip(self.columns, words, strict=True):
+            column.date_forms = cells.date_forms(some) if column.kind == "text" else ()
+            column.kind = "date" if len(column.date_forms) == 1 else column.kind
 
     def chunks(self, columns: Sequence[Column], *, with_lines: bool) -> Iterator[Chunk]:
         rows = self._body()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -124,7 +125,7 @@ class _Parser:
                     filled: Any = map(_BLANKS.get, texts, texts)
                     return np.fromiter(map(float, filled), np.float64, len(texts))
         coded = texts if isinstance(texts, Coded) else _coded(texts)
-        words = [word.strip() for word in coded.words]
+        words = [unicodedata.normalize("NFC", word.strip()) for word in coded.words]
 
         def line_of(at: int) -> int | None:
             return None if lines is None else lines[int(np.argmax(coded.codes == at))]
@@ -136,7 +137,9 @@ class _Parser:
         for at, word in enumerate(words):
             try:
                 value = (
-                    cells.days(word) if kind == "date" else cells.number(word, self.column.decimal)
+                    cells.days(word, *self.column.date_forms[:1])
+                    if kind == "date"
+                    else cells.number(word, self.column.decimal)
                 )
             except cells.Ambiguous:
                 raise _Complaint(
@@ -190,6 +193,11 @@ class _Parser:
         return self.column.kind
 
     def notice(self) -> str | None:
+        if len(self.column.date_forms) > 1 and not self._settled:
+            return (
+                f'"{self.column.name}" is taken as text: its dates may begin with the day or the '
+                "month. Write them as 2026-12-31"
+            )
         if self._numbers <= self._others:
             return None
         return (

@@ -62,7 +62,7 @@ def test_every_container_gives_the_same(monkeypatch):
         monkeypatch.setenv("MOKOSH_MEMORY", memory)
         assert [facts_of(source)["digest"] for source in sources] == [expected] * len(sources)
     picks = np.array([29, 3, 3, 21, 0])
-    assert (open_dataset("h").read(picks)["x"] == X[picks]).all()
+    assert (open_dataset("h").read_batch(picks)["x"] == X[picks]).all()
     assert facts_of("idx/test-images-idx")["class_counts"] == {"train": {"0": 3, "1": 3, "2": 4}}
 
 
@@ -106,13 +106,27 @@ def test_views_copy_nothing_and_keep_the_splits():
     x[1] = 0
     assert not both[1]["x"].any() and not pairs[1]["clip/x"][0].any()
     assert both.splits()["test"].tolist() == [7, 8] and both[-1]["y"] == 0
-    assert (both.read(np.array([8, 0, 5]))["x"] == X[[3, 0, 0]]).all()
+    assert (both.read_batch(np.array([8, 0, 5]))["x"] == X[[3, 0, 0]]).all()
     assert both.subset([8, 2]).splits()["test"].tolist() == [0]
     chosen = pairs.select(x="clip/x", y="left/y")
-    assert chosen[0]["x"].shape == (3, 4, 5, 1) and chosen.targets().tolist() == [1, 2]
+    assert chosen[0]["x"].shape == (3, 4, 5, 1) and chosen.target_column().tolist() == [1, 2]
     assert len(data.subset(Y == 0)) == 10
     with pytest.raises(InputError, match=r"whole numbers in \[0, 30\)"):
         data.subset([30])
+
+
+def test_a_subclass_may_have_attributes_with_everyday_names():
+    class Own(Dataset):
+        def __init__(self):
+            self.data, self.targets, self.read, self.view, self.subset = X, Y, None, None, "train"
+
+        def __len__(self):
+            return 30
+
+        def __getitem__(self, index):
+            return {"x": self.data[index], "y": self.targets[index]}
+
+    assert digest(Own())[0] == digest(Dataset.from_arrays(X, Y))[0]
 
 
 def digest(data, **options):

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +113,8 @@ ORDINARY = {
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "header repeated": text(ROWS[:20]) + text(ROWS[20:]),
     "categories in capitals": text(changed(2, str.upper)),
+    "decomposed accents": unicodedata.normalize("NFD", CLEAN).replace("Süd", "Su\u0308d", 1),
+    "columns reversed": text([row[::-1] for row in ROWS], HEADER[::-1]),
     "constant column": with_column("site", ["here"] * 40),
     "constant number": with_column("version", [3.5] * 40),
     "empty column": with_column("notes", [""] * 40),
@@ -243,12 +246,41 @@ def test_an_ambiguous_or_broken_file_gets_a_message(content, options, message, p
     [
         ("1,234", ",", 1.234), ("1,234", ".", 1234), ("1.234", ",", 1234), ("1.234", None, 1.234),
         ("0,123", None, 0.123), ("1.234,5", None, 1234.5), ("1,234,567", None, 1234567),
-        ("12%", None, 0.12), ("(5)", None, -5), ("\u22123", None, -3), ("1'234.5", None, 1234.5),
+        ("12%", None, 0.12), ("(5)", None, -5), ("5-", None, -5),
+        ("\u22123", None, -3), ("1'234.5", None, 1234.5),
         ("1_0", None, None), ("1,2,3", None, None), ("1 2", None, None), ("1.2,3", None, None),
     ],
 )  # fmt: skip
 def test_numbers(word, decimal, value):
     assert cells.number(word, decimal) == value
+
+
+def test_dates_in_any_clear_form_are_the_same():
+    def dated(form, step=5):
+        start = datetime.date(2026, 1, 2)
+        return facts(
+            with_column(
+                "sown", [f"{start + datetime.timedelta(n % 9 * step):{form}}" for n in range(40)]
+            )
+        )
+
+    forms = [
+        "%Y-%m-%d",
+        "%Y/%m/%d",
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%Y",
+        "%d %b %Y",
+        "%B %d, %Y %H:%M",
+    ]
+    assert len({dated(form)["digest"] for form in forms}) == 1
+    assert dated(forms[0])["columns"][0]["kind"] == "date"
+    assert "may begin with the day or the month" in dated("%d/%m/%Y", step=1)["problems"][0]
+
+
+def test_classes_that_are_spelled_nearly_alike_are_pointed_out():
+    for word in ("A", "a."):
+        assert "are different classes" in facts(with_cell(7, 3, word))["problems"][0]
 
 
 def typed_rows():

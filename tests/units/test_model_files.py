@@ -24,6 +24,19 @@ def test_version_1():
     )
 
 
+def test_version_2():
+    Path("new.csv").write_text("soil,sown,height\nclay,01/02/2026,\nchalk,2026-03-04,7\n")
+    ((outputs, _),) = Model.load(
+        VERSION_1.with_name("model-v2-table.safetensors")
+    ).outputs_for_file("new.csv")
+    assert_close(outputs, [[0.227727, 0.395965], [-0.116004, -0.30873]], 1e-5)
+    assert_close(
+        Model.load(VERSION_1.with_name("model-v2-image.safetensors")).outputs(X),
+        [[1.170101, -0.923392], [-0.483294, 2.238909]],
+        1e-5,
+    )
+
+
 @pytest.mark.parametrize(
     "change",
     [
