@@ -22,8 +22,8 @@ Part = ArrayLike | tuple[ArrayLike, ArrayLike]
 class Dataset:
     """A sequence of samples, each a dict. "x" is the input, and "y" any label or target.
 
-    A subclass gives `__len__` and `__getitem__`, and overrides `read_batch` or `column` if it can do
-    better.
+    A subclass gives `__len__` and `__getitem__`, and overrides `read_batch` or `column` if it can
+    do better.
 
     Attributes:
         task: "classification", "regression", or None to tell from "y": floats, and several

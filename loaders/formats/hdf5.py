@@ -46,7 +46,7 @@ class _Rows:
             if len(distinct) and distinct[-1] - distinct[0] < 2 * len(distinct):
                 return np.asarray(self._array[distinct[0] : distinct[-1] + 1][rows - distinct[0]])
             return np.asarray(self._array[distinct][places])
-        except OSError as error:
+        except (OSError, RuntimeError, TypeError) as error:
             raise InputError(f"{self._source} is damaged: {error}. Write it again.") from error
 
 
@@ -55,10 +55,10 @@ def open_arrays(path: Path) -> dict[str, _Rows]:
 
     def note(name: str, item: Any) -> None:
         if isinstance(item, h5py.Dataset):
-            arrays[name] = _Rows(str(path), item)
+            arrays[str(name)] = _Rows(str(path), item)
 
     try:
         h5py.File(path, "r").visititems(note)  # this follows no link to another file
-    except (OSError, RuntimeError, KeyError, ValueError) as error:
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged: {error}. Write it again.") from error
     return arrays

@@ -45,7 +45,9 @@ def open_sheet(path: Path, options: ReadOptions, known: Collection[str]) -> Text
             raise InputError(f'{path} has no sheet "{options.sheet}". {hint}')
         sheets = map(book.get_sheet_by_name, [options.sheet] if options.sheet else book.sheet_names)
         found = next((sheet for sheet in sheets if sheet.height), None)
-    except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
+    except InputError:
+        raise
+    except (calamine.CalamineError, zipfile.BadZipFile, OSError, RuntimeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged, or has a password: {error}. Save it again."
         ) from error

@@ -231,7 +231,7 @@ def test_the_task_is_inferred_and_can_be_overridden():
             "no column to learn",
         ),
         (gzip.compress(CLEAN.encode() * 50)[:-20], {}, "is damaged"),
-        (bytes(range(256)), {}, "in no format that Mokosh knows"),
+        (b"\x7fELF" + bytes(range(256)), {}, "in no format that Mokosh knows"),
     ],
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
