@@ -1,5 +1,6 @@
 """Decoding one image, by Pillow."""
 
+import functools
 import io
 import re
 import struct
@@ -129,13 +130,13 @@ def read_image(source: Source, channels: int = 3, size: tuple[int, int] | None =
     """
     with _opened(source) as image:
         if size is not None and image.format in ("JPEG", "MPO"):
-            if (smaller := _in_eighths(image, channels, size)) is not None:
-                return to_pixels(smaller, channels, size)
+            if (pixels := _in_eighths(image, channels, size)) is not None:
+                return pixels
             image.draft(None, size if _lies_sideways(image) else size[::-1])
         return to_pixels(image, channels, size)
 
 
-def _in_eighths(image: Any, channels: int, size: tuple[int, int]) -> Any:
+def _in_eighths(image: Any, channels: int, size: tuple[int, int]) -> Host | None:
     """A JPEG costs less to decode at a smaller scale. Pillow offers a half, a quarter and an
     eighth, and simplejpeg all the eighths; so that takes the plain files that shrink."""
     shrinks = 8 * size[0] <= 7 * image.height and 8 * size[1] <= 7 * image.width
@@ -146,11 +147,40 @@ def _in_eighths(image: Any, channels: int, size: tuple[int, int]) -> Any:
     image.fp.seek(0)
     try:
         least = {"min_height": size[0], "min_width": size[1], "fastupsample": True}
-        pixels = decode(image.fp.read(), "RGBX" if channels == 3 else "GRAY", **least)
+        pixels = decode(image.fp.read(), "RGB" if channels == 3 else "GRAY", **least)
     except ValueError:
         return None  # Pillow forgives more, and says what is wrong with the rest
-    mode = "RGBX" if channels == 3 else "L"
-    return pillow().frombuffer(mode, pixels.shape[1::-1], pixels, "raw", mode, 0, 1)
+    if pixels.shape[0] < 2 * size[0] and pixels.shape[1] < 2 * size[1]:
+        return _blended(pixels, size)
+    return to_pixels(
+        pillow().fromarray(pixels if channels == 3 else pixels[..., 0]), channels, size
+    )
+
+
+def _blended(pixels: Host, size: tuple[int, int]) -> Host:
+    """Shrinks by less than two, where the two nearest pixels suffice: sooner than Pillow would."""
+    height, width, channels = pixels.shape
+    values = pixels.reshape(height, -1)
+    for axis, taps in enumerate([_taps(height, size[0], 1), _taps(width, size[1], channels)]):
+        before, after, share = taps
+        share = share if axis else share[:, None]
+        mixed = values.take(before, axis) * (256 - share)
+        mixed += values.take(after, axis) * share
+        mixed += 128
+        values = np.right_shift(mixed, 8, out=mixed)
+    return values.astype(np.uint8).reshape(*size, channels)
+
+
+@functools.lru_cache(256)
+def _taps(old: int, new: int, channels: int) -> tuple[Host, Host, Host]:
+    """For each new value: its two neighbours among the old, and the second's share of 256."""
+    places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    first = places.astype(int)
+    before, after = (
+        (x[:, None] * channels + np.arange(channels)).ravel()
+        for x in (first, np.ceil(places).astype(int))
+    )
+    return before, after, np.rint(256 * (places - first)).astype(np.uint16).repeat(channels)
 
 
 def to_pixels(image: Any, channels: int, size: tuple[int, int] | None = None) -> Host:
@@ -164,12 +194,11 @@ def to_pixels(image: Any, channels: int, size: tuple[int, int] | None = None) ->
         image = library.alpha_composite(
             library.new("RGBA", image.size, "white"), image.convert("RGBA")
         )
-    if image.mode not in (_MODES[channels], "RGBX" * (channels == 3)):
+    if image.mode != _MODES[channels]:
         image = image.convert(_MODES[channels])
     if size is not None and image.size != size[::-1]:
         image = image.resize(size[::-1], library.BILINEAR)
-    pixels = np.frombuffer(image.tobytes("raw", _MODES[channels]), np.uint8)
-    return pixels.reshape(image.height, image.width, channels)
+    return np.asarray(image).reshape(image.height, image.width, channels)
 
 
 def _in_eight_bits(colour: Any, stored: object) -> Any:

@@ -72,6 +72,17 @@ def test_exif_rotation(ending, orientation, turns):
     assert np.abs(small[1::4, 1::4, 0] - GREY[:2, :3].astype(int)).max() <= 3
 
 
+@pytest.mark.parametrize("size", [(128, 128), (90, 200), (20, 30), (300, 17), (370, 499)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_jpeg_decoded_at_a_smaller_scale_is_close_to_one_decoded_whole(size, channels):
+    path = write_image("a.jpg", Image.fromarray(RGB).resize((500, 375), Image.BICUBIC), quality=95)
+    whole = (
+        Image.open(path).convert("L" if channels == 1 else "RGB").resize(size[::-1], Image.BILINEAR)
+    )
+    error = read_image(path, channels, size) - np.atleast_3d(whole).astype(int)
+    assert np.abs(error).mean() < 3 and abs(error.mean()) < 0.5
+
+
 PNG_SUITE = SHARED / "data/pngsuite"
 
 
