@@ -36,7 +36,7 @@ class SampleCache:
     ) -> None:
         self._shape, self._size = shape, _HEAD.size + math.prod(shape)
         self._path = (folder or cache_folder()) / SHELF / cache_key(identity, shape)
-        self._verified, self._lock = np.zeros(count, bool), threading.Lock()
+        self._stamps, self._lock = np.zeros(count, np.uint64), threading.Lock()
         self._records: Mapped | None = None
         self._writable = True
         try:
@@ -61,16 +61,18 @@ class SampleCache:
             return decode()
         record = self._records[index]
         pixels = record[_HEAD.size :].reshape(self._shape)
-        if self._verified[index]:
+        found, checksum = _HEAD.unpack_from(record.data)
+        # Compared every time: a process that lists other files may have taken the record over.
+        if found and found == int(self._stamps[index]):
             return pixels
-        wanted, (found, checksum) = stamp(), _HEAD.unpack_from(record.data)
+        wanted = stamp()
         if found != wanted or checksum != zlib.crc32(pixels.data):
             pixels = np.ascontiguousarray(decode())
             if not self._write(
                 index, _HEAD.pack(wanted, zlib.crc32(pixels.data)) + pixels.tobytes()
             ):
                 return pixels
-        self._verified[index] = True
+        self._stamps[index] = wanted
         return pixels
 
     def _write(self, index: int, record: bytes) -> bool:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import functools
 import io
-import math
 import os
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from ruamel.yaml import YAML
 
 from mokosh.engine import InputError
@@ -31,12 +29,12 @@ from ..mapped import Mapped
 from ..named_arrays import open_named
 from ..options import ReadOptions
 from ..views import INPUT_NAMES, TARGET_NAMES, checked_indices
+from .edflow_labels import flattened, nested, read_labels, write_labels
 from .npy import read_npy
 
 META = "meta.yaml"
 MOST_VIEWS_DEEP = 16
 SUPPORTS = {"0->255": None, "0->1": (1 / 255, 0), "-1->1": (2 / 255, -1)}
-_LABEL = re.compile(r"([^:]+)(?::(.+))?-\*-(\d+(?:x\d+)*)-\*-(.+)\.npy")
 _OURSELVES = re.compile(r"(edflow|mokosh)\.[\w.]*\.Meta(View)?Dataset")
 
 
@@ -75,7 +73,7 @@ class MetaDataset(Dataset):
         self._source = self.root / META
         self.meta = read_file(self._source)
         self._arrays, kinds = dict[str, Mapped](), dict[str, Any]()
-        for name, kind, array in _labels(self.root / "labels"):
+        for name, kind, array in read_labels(self.root / "labels"):
             if self._arrays.setdefault(name, array) is not array:
                 raise InputError(f'{self.root} has two files for the label "{name}". Remove one.')
             kinds |= {name: kind} if kind else {}
@@ -190,7 +188,7 @@ class MetaDataset(Dataset):
             raise InputError(f'{self._source}: in the view "{name}", {error}') from error
 
     def _by_label(self, value: Callable[[Mapped], Any]) -> dict[str, Any]:
-        return _nested(
+        return nested(
             {name + "_" * (name in self._loaders): value(x) for name, x in self._arrays.items()}
         )
 
@@ -199,7 +197,7 @@ class MetaDataset(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
-        sample = _nested(
+        sample = nested(
             {name: load(self._arrays[name][index][()]) for name, load in self._loaders.items()}
         )
         if self._base is not None:
@@ -260,6 +258,7 @@ class MetaDataset(Dataset):
         loader_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         base: str | os.PathLike[str] | None = None,
         views: Mapping[str, Any] | None = None,
+        allow_imports: bool = False,
     ) -> MetaDataset:
         """Write a new data set, and open it.
 
@@ -268,7 +267,7 @@ class MetaDataset(Dataset):
             base: For a view, the folder of the data set that it picks from.
             views: For a view, the name of the label that holds each one's indices.
         """
-        folder, arrays = Path(root), dict(_flattened(labels))
+        folder, arrays = Path(root), dict(flattened(labels))
         if (folder / META).exists():
             raise InputError(f"{folder} already holds a data set. Choose another folder.")
         if len({array.shape[:1] for array in arrays.values()} | {()}) != 2 or not all(
@@ -293,35 +292,9 @@ class MetaDataset(Dataset):
             }
         text = io.BytesIO()
         YAML(typ="safe").dump(plain({key: value for key, value in meta.items() if value}), text)
-        for name, array in arrays.items():
-            shape = "x".join(map(str, array.shape))
-            data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            write_file(folder / "labels" / f"{name}-*-{shape}-*-{array.dtype}.npy", data)
+        write_labels(folder / "labels", arrays)
         write_file(folder / META, text.getvalue())  # last: without it, there is no data set
-        return MetaDataset(folder, allow_imports=True)
-
-
-def _labels(folder: Path) -> Iterator[tuple[str, str | None, Mapped]]:
-    for path in sorted(folder.rglob("*.npy")):
-        found = _LABEL.fullmatch(path.name)
-        if found is None or path.name.startswith("."):
-            continue
-        name, kind, lengths, type_name = found.groups()
-        shape = tuple(map(int, lengths.split("x")))
-        try:
-            size, dtype = path.stat().st_size, np.dtype(type_name)
-            count = math.prod(shape)
-            if count and not dtype.itemsize:  # "str", whose width the file's size shows
-                dtype = np.dtype(f"{dtype.kind}{size // count // (4 if dtype.kind == 'U' else 1)}")
-            if dtype.hasobject or size != count * dtype.itemsize or not size:
-                raise ValueError(
-                    f"its {size:,} bytes are not {lengths} plain values of {type_name}"
-                )
-            with path.open("rb") as file:
-                array = Mapped(file, 0, shape, dtype)
-        except (OSError, ValueError, TypeError, SyntaxError) as error:
-            raise InputError(f"{path} is damaged: {error}. Write it again.") from error
-        yield (path.parent.relative_to(folder) / name).as_posix(), kind, array
+        return MetaDataset(folder, allow_imports=allow_imports)
 
 
 def _category(index: Any, categories: Any) -> Any:
@@ -341,30 +314,3 @@ def _each(tree: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(tree, dict):
         return {key: _each(value, function) for key, value in tree.items()}
     return [_each(value, function) for value in tree] if isinstance(tree, list) else function(tree)
-
-
-def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for path, value in flat.items():
-        *folders, name = path.split("/")
-        place = functools.reduce(
-            lambda at, key: at.setdefault(key, {}) if isinstance(at, dict) else at, folders, tree
-        )
-        if not isinstance(place, dict) or name in place:
-            raise InputError(f'"{path}" is both a label and a folder of labels. Rename one.')
-        place[name] = value
-    return tree
-
-
-def _flattened(
-    tree: Mapping[str, ArrayLike | Mapping[str, Any]], prefix: str = ""
-) -> Iterator[tuple[str, Host]]:
-    for name, value in tree.items():
-        if not re.fullmatch(r"[^./\\*\0][^\\*\0]*", name) or ".." in name:
-            raise InputError(f"{name!r} cannot be the name of a label.")
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}/")
-        elif (array := np.asarray(value)).dtype.hasobject:
-            raise InputError(f'the label "{name}" holds objects. Convert it to numbers or text.')
-        else:
-            yield prefix + name, array

@@ -3,6 +3,7 @@
 import functools
 import zipfile
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,15 @@ from ..tables.sheet import Row, TextSheet
 from ..tables.table import spelled
 
 MOST_UNPACKED = 2**31  # bytes; a sheet is read whole
+_ZIP_ERRORS = (zipfile.BadZipFile, OSError, RuntimeError, ValueError)
 
 
 def claims(path: Path, head: bytes | None) -> bool:
-    if head is None or not head.startswith(b"PK") or not zipfile.is_zipfile(path):
-        return path.suffix.lower() in (".xlsx", ".xlsm", ".xls") and (head or b"")[:2] in (
-            b"PK",
-            b"\xd0\xcf",
-        )
-    return (
-        path.suffix.lower() == ".xlsx"
-        or b"[Content_Types].xml" in head
-        or b"xl/" in head
-        or b"docProps/" in head
-    )
+    if head is None or not head.startswith((b"PK", b"\xd0\xcf")):
+        return False
+    with suppress(*_ZIP_ERRORS), zipfile.ZipFile(path) as archive:
+        return "xl/workbook.xml" in archive.namelist()
+    return path.suffix.lower() in (".xlsx", ".xlsm", ".xls")  # damaged, old, or with a password
 
 
 def open_sheet(path: Path, options: ReadOptions, known: Collection[str]) -> TextSheet:
@@ -47,7 +43,7 @@ def open_sheet(path: Path, options: ReadOptions, known: Collection[str]) -> Text
         found = next((sheet for sheet in sheets if sheet.height), None)
     except InputError:
         raise
-    except (calamine.CalamineError, zipfile.BadZipFile, OSError, RuntimeError, ValueError) as error:
+    except (calamine.CalamineError, *_ZIP_ERRORS) as error:
         raise InputError(
             f"{path} is damaged, or has a password: {error}. Save it again."
         ) from error

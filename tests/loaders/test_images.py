@@ -198,6 +198,14 @@ def test_the_cache_notices_changed_sources_and_damage(decoded):
     assert decodes_for_the_right_result() == ["data/10/1a.png", "data/10/2.png"]
 
 
+def test_two_listings_of_one_folder_can_share_the_cache():
+    earlier = open_dataset(folder())
+    expected = earlier.column("x")
+    write_image("data/2/0a.png", RGB[::-1])
+    assert (open_dataset("data").column("x")[1] == RGB[::-1]).all()
+    assert (earlier.column("x") == expected).all()
+
+
 def test_with_nowhere_to_cache_it_warns_and_goes_on(caplog):
     expected = facts_of(folder(), cache=False)
     Path("cache").write_text("a file")

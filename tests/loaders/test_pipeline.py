@@ -166,6 +166,21 @@ def test_so_it_does_on_gpus(gpu):
     check_against_transform(gpu())
 
 
+def test_and_on_each_rung_of_the_memory_ladder(opencl):
+    parted, whole = opencl(), opencl()
+    parted.largest_buffer = X.nbytes // 2
+    check_against_transform(parted)
+    allocate, sizes = whole.allocate, []
+
+    def refusing_the_images(nbytes):
+        sizes.append(nbytes)
+        return allocate(2**60 if nbytes == X.nbytes else nbytes)
+
+    whole.allocate = refusing_the_images
+    check_against_transform(whole)
+    assert sizes.count(X.nbytes) == 1
+
+
 def test_gather_augmentation_and_normalisation_are_one_kernel():
     loader = FullBatchLoader(
         Dataset.from_arrays(X, Y), 8, pipeline=[Crop(8), Flip(), Shift(1), Cutout(2)]
