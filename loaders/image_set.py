@@ -152,9 +152,6 @@ class ImageSet(Dataset):
     def keys(self) -> list[str]:
         return ["x"] if self._y is None and self._masks is None else ["x", "y"]
 
-    def names(self) -> list[str]:
-        return [str(self.sources[at]) for at in self._kept]
-
     def splits(self) -> Mapping[str, ArrayLike]:
         return {split: np.flatnonzero(np.isin(self._kept, x)) for split, x in self._splits.items()}
 

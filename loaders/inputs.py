@@ -14,13 +14,14 @@ from mokosh.engine.array import Host, Shape
 from mokosh.engine.host import usable_cores
 
 from .columns import chunk_rows
+from .files import reading
 from .formats import image_folder
 from .image_set import ImageSet
 from .images import BadImage, Source, looks_like_image, read_image
 from .named_arrays import ArraySheet, inputs_of
 from .options import ReadOptions
-from .sources import format_of, head_of, reading
-from .tables.columns import column_of, listed
+from .sources import format_of, head_of
+from .tables.columns import listed
 from .tables.dataset import Opener, parse_like
 from .tables.encoding import Encoder
 from .tables.table import parse
@@ -97,9 +98,7 @@ def _table(opener: Opener, encoding: Mapping[str, Any] | None) -> Iterator[Part]
             name,
             listed(words),
         )
-    if gappy := [
-        table.columns[at].name for at in encode.numbers if np.isnan(column_of(table, at)).any()
-    ]:
+    if gappy := [table.columns[at].name for at in encode.numbers if table.summary.missing[at]]:
         log.warning(
             "missing numbers in %s are filled with the training data's medians", listed(gappy)
         )

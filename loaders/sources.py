@@ -1,12 +1,9 @@
 """From what a user names to a data set."""
 
 import functools
-import gzip
 import importlib
 import os
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -17,6 +14,7 @@ from mokosh.engine.errors import suggest
 
 from . import catalog, formats
 from .dataset import Dataset, as_dataset
+from .files import opened, reading
 from .formats import idx
 from .images import looks_like_image
 from .named_arrays import open_named
@@ -63,16 +61,6 @@ def _holds_data(folder: Path) -> bool:
     return bool(idx.find_files(folder)) or (folder / "train").is_dir()
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"cannot read {error.filename or path}: {error.strerror or error}."
-        ) from error
-
-
 def head_of(path: Path) -> bytes | None:
     if path.is_dir():
         return None
@@ -80,13 +68,8 @@ def head_of(path: Path) -> bytes | None:
         raise InputError(
             f"{path} is a pipe or a device, which cannot be read twice. Save it to a file."
         )
-    with path.open("rb") as file:
-        if file.peek(2)[:2] != b"\x1f\x8b":
-            return file.read(HEAD_BYTES)
-        try:
-            return gzip.GzipFile(fileobj=file).read(HEAD_BYTES)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise InputError(f"{path} is damaged: {error}. Fetch or write it again.") from error
+    with opened(path) as file:
+        return file.read(HEAD_BYTES)
 
 
 def _formats() -> Iterator[Any]:

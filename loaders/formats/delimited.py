@@ -5,23 +5,20 @@ long as the file is regular; so every oddity is dealt with in one place.
 """
 
 import csv
-import gzip
 import importlib.util
 import io
 import itertools
 import json
 import logging
 import re
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
 
 from mokosh.engine import InputError
 from mokosh.engine.host import usable_cores
 
+from ..files import opened
 from ..images import looks_like_image
 from ..options import ReadOptions
 from ..tables.cells import is_number
@@ -35,7 +32,6 @@ LEAST_FOR_HINT = 2**24
 BLOCK_BYTES, BLOCK_BYTES_A_COLUMN = 2**20, 2**12
 MOST_THREADS = 8
 _END = "\x1a"  # as DOS ends a file
-GZIP = b"\x1f\x8b"
 
 
 def claims(path: Path, head: bytes | None) -> bool:
@@ -45,18 +41,6 @@ def claims(path: Path, head: bytes | None) -> bool:
         return False
     text = head.decode(json.detect_encoding(head), "replace")
     return len(re.findall(r"[\x00-\x08\x0e-\x19]", text)) <= len(text) / 100
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, gunzipped if need be. A failure to read them names the file."""
-    try:
-        with path.open("rb") as raw:
-            yield gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == GZIP else raw  # type: ignore[misc]
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is damaged: {error}. Fetch or write it again.") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
 
 def open_sheet(path: Path, options: ReadOptions, known: Collection[str]) -> TextSheet:
@@ -168,20 +152,18 @@ def _delimiter(lines: Sequence[str]) -> str:
     if lines and (stated := re.fullmatch(r"sep=(.)\s*", lines[0], re.DOTALL)):
         return stated[1]
 
-    def regularity(delimiter: str) -> tuple[float, int]:
+    def regularity(delimiter: str) -> float:
         try:
             rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
         except csv.Error:
-            return 0, 0
+            return 0
         widths = Counter(len(row) for row in rows if "".join(row).strip(DELIMITERS + " \r\n"))
-        width, count = max(
-            ((w, n) for w, n in widths.items() if w > 1), key=lambda x: x[::-1], default=(0, 0)
-        )
-        return (count / widths.total() if 2 * count >= widths.total() > 0 else 0), width
+        count = max((rows for width, rows in widths.items() if width > 1), default=0)
+        return count / widths.total() if 2 * count >= widths.total() > 0 else 0
 
     scores = {delimiter: regularity(delimiter) for delimiter in DELIMITERS}
-    best = max(DELIMITERS, key=lambda delimiter: scores[delimiter][0])
-    if scores[best][0]:
+    best = max(DELIMITERS, key=lambda delimiter: scores[delimiter])
+    if scores[best]:
         return best
     words = lines[-1].split() if lines else []
     return " " if sum(map(is_number, words)) > 1 else ","

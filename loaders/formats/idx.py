@@ -4,7 +4,6 @@ import gzip
 import math
 import re
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from mokosh.engine import InputError
 from mokosh.engine.array import Host
 
 from ..dataset import ArrayDataset, Dataset
+from ..files import opened
 from ..named_arrays import SPLIT_WORDS
 from ..options import ReadOptions
 
@@ -36,9 +36,8 @@ def open_arrays(path: Path) -> dict[str, Host]:
 
 def read_idx(path: Path) -> Host:
     try:
-        with path.open("rb") as raw:
-            zipped, room = raw.peek(2)[:2] == b"\x1f\x8b", path.stat().st_size
-            file = gzip.GzipFile(fileobj=raw) if zipped else raw
+        with opened(path) as file:
+            zipped, room = isinstance(file, gzip.GzipFile), path.stat().st_size
             magic = file.read(4)
             if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in TYPES:
                 raise InputError(f"{path} is not an IDX file: it begins with {magic!r}.")
@@ -58,10 +57,8 @@ def read_idx(path: Path) -> Host:
                     raise cut_short
             if file.read(1):
                 raise InputError(f"{path} is too long: {promise}, and more follow.")
-    except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
+    except struct.error as error:
         raise InputError(f"{path} is damaged: {error}. Fetch or write it again.") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
     except MemoryError as error:
         raise InputError(f"{path} does not fit in memory.") from error
     return data.view(dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)

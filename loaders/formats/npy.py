@@ -10,6 +10,7 @@ import numpy as np
 from mokosh.engine import InputError
 from mokosh.engine.array import Shape
 
+from ..files import reading
 from ..mapped import Mapped
 
 MAGIC = np.lib.format.MAGIC_PREFIX
@@ -41,12 +42,9 @@ def read_header(file: IO[bytes], size: int, source: str) -> tuple[Shape, np.dtyp
 
 
 def read_npy(path: Path) -> Mapped:
-    try:
-        with path.open("rb") as file:
-            shape, dtype, order = read_header(file, path.stat().st_size, str(path))
-            return Mapped(file, file.tell(), shape, dtype, order)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    with reading(path), path.open("rb") as file:
+        shape, dtype, order = read_header(file, path.stat().st_size, str(path))
+        return Mapped(file, file.tell(), shape, dtype, order)
 
 
 def open_arrays(path: Path) -> dict[str, Mapped]:
