@@ -38,9 +38,9 @@ class _Rows:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: Host | slice) -> Host:
+    def __getitem__(self, rows: Any) -> Host:
         try:
-            if isinstance(rows, slice):
+            if not isinstance(rows, np.ndarray):
                 return np.asarray(self._array[rows])
             distinct, places = np.unique(rows, return_inverse=True)  # h5py wants them ascending
             if len(distinct) and distinct[-1] - distinct[0] < 2 * len(distinct):

@@ -5,12 +5,14 @@ import importlib.util
 import json
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from support import in_process, mokosh, write_image
 
-from mokosh.loaders import open_dataset
+from mokosh.loaders import Dataset, FullBatchLoader, open_dataset
 from mokosh.loaders.catalog import SYSTEM_FOLDER
+from mokosh.units import Dense, Trainer
 
 
 def packaged(package, name):
@@ -125,6 +127,14 @@ def test_channels_first_arrays(capsys):
     np.savez("a.npz", images=x, labels=y)
     assert train("a.npz", "--epochs", "20")[0]["accuracy"] == 1
     assert [int(row[0]) for row in predict(capsys, "a.npz")[0][1:]] == y.tolist()
+
+
+def test_predict_takes_one_bare_sample_from_hdf5(capsys):
+    x = np.eye(3)
+    Trainer(FullBatchLoader(Dataset.from_arrays(x, [*"abc"])), [Dense(3)], epochs=60).run(out="run")
+    with h5py.File("one.h5", "w") as file:
+        file["x"] = x[1]
+    assert [row[0] for row in predict(capsys, "one.h5")[0]] == ["prediction", "b"]
 
 
 def test_inspect(capsys):
