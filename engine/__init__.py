@@ -4,6 +4,7 @@ from .accelerated import AcceleratedUnit, OpUnit
 from .array import Array
 from .autodiff import differentiable, gradients
 from .backends import open_device
+from .background import BackgroundRun
 from .cpu.device import NumpyDevice
 from .device import Device
 from .errors import DeviceError, InputError, MokoshError, OutOfDeviceMemory, WorkflowError
@@ -23,6 +24,7 @@ from .workflow import Event, Workflow
 __all__ = [
     "AcceleratedUnit",
     "Array",
+    "BackgroundRun",
     "CUDADevice",
     "Condition",
     "Countdown",

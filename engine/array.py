@@ -64,8 +64,12 @@ class Storage:
         return self.host
 
     def to_host(self) -> None:
-        if self.host_stale:
-            self.download() if self.ladder is None else self.ladder.look(self)
+        if self.ladder is None:
+            self.download()
+            return
+        with self.ladder.turn():
+            if self.host_stale:
+                self.ladder.look(self)
 
     def download(self) -> None:
         if self.host_stale and self.device is not None:

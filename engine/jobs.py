@@ -108,6 +108,10 @@ class Crew:
         """What it adds to the result file."""
         return {}
 
+    def roster(self) -> list[dict[str, Any]]:
+        """How each slave stands, for the status."""
+        return []
+
     def slaves(self, unit: JobUnit) -> list[Slave]:
         """Those that are free for a job of `unit`, waiting until there is one."""
         return [self._alone]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
@@ -42,6 +42,7 @@ class Ladder:
         device: Where the workflow runs now.
         fallbacks: One sentence for each step down.
         units: Those that took the device's own run path.
+        turn: Surrounds a look at the device, which may come from another thread than the run's.
     """
 
     def __init__(self, device: Device, *, allowed: bool = True) -> None:
@@ -49,6 +50,7 @@ class Ladder:
         self.fallbacks: list[str] = []
         self.units: list[AcceleratedUnit] = []
         self.journal = Journal()
+        self.turn: Callable[[], AbstractContextManager[None]] = nullcontext
         self._plans: WeakKeyDictionary[Plan, None] = WeakKeyDictionary()  # in order
         self._streaming = self._busy = False
         self._substitutes: dict[Op, Sequence[Op]] = {}  # for units' own GPU kernels

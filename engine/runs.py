@@ -24,11 +24,14 @@ METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"
 RESULT = "result.json"
 LOG = "log.txt"
+STATUS = "status.json"
+REVIEW = "review.json"
 SNAPSHOTS = "snapshots"
 MODELS = "models"
 MEMBERS = "members"
 TRIALS = "trials"
 TENSORBOARD = "tensorboard"
+MOST_DOCUMENT_BYTES = 64 * 2**20
 _SNAPSHOT_FILES = f"{SNAPSHOTS}/[0-9][0-9][0-9][0-9][0-9][0-9]*.safetensors"
 # Snapshots go first, so that a crash in between leaves nothing to resume from.
 _RUN_FILES = (
@@ -38,7 +41,7 @@ _RUN_FILES = (
         f"{MODELS}/epoch-*.safetensors",
         f"{TENSORBOARD}/events.out.tfevents.*",
     ),
-    *(METRICS, MODEL, RESULT, LOG),
+    *(METRICS, MODEL, RESULT, LOG, STATUS, REVIEW),
     *(f"{part}/[0-9]*/{name}" for part in (MEMBERS, TRIALS) for name in (MODEL, RESULT, MARKER)),
 )
 
@@ -46,17 +49,28 @@ _RUN_FILES = (
 def read_marker(folder: Path) -> dict[str, Any]:
     """What run.json says of a run: `version` and `config`, and from version 2, `id` and `seed`."""
     path = folder / MARKER
+    if (facts := read_document(path, "run", FORMAT_VERSION)) is None:
+        raise InputError(f"{folder} holds no run: it has no {MARKER}.")
+    if not isinstance(facts.get("config"), dict):
+        raise InputError(f"{path} is damaged: it holds no run.")
+    return facts
+
+
+def read_document(path: Path, kind: str, version: int) -> dict[str, Any] | None:
+    """A JSON file of a run's folder, in a format version up to `version`; or None if absent."""
     try:
+        if path.stat().st_size > MOST_DOCUMENT_BYTES:
+            raise ValueError(f"it may have up to {MOST_DOCUMENT_BYTES >> 20} MiB")
         facts: dict[str, Any] = json.loads(path.read_bytes())
-        if facts["format"] != "run" or not isinstance(facts["config"], dict):
-            raise ValueError("it describes no run")
-        newer = facts["version"] > FORMAT_VERSION
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise InputError(f"{folder} holds no run: it has no {MARKER}.") from error
+        if facts["format"] != kind:
+            raise ValueError(f"it holds no {kind}")
+        newer = facts["version"] > version
+    except (FileNotFoundError, NotADirectoryError):
+        return None
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {error}.") from error
     if newer:
-        raise NewerFormat(path, facts["version"], FORMAT_VERSION)
+        raise NewerFormat(path, facts["version"], version)
     return facts
 
 
@@ -153,7 +167,7 @@ class RunFolder:
             self._id = earlier.get("id", self._id)
             self._report_changes(earlier["config"])
         with self._making():
-            self._remove(RESULT)
+            self._remove(RESULT, REVIEW)
             metrics = self._path / METRICS
             if metrics.exists() and metrics.stat().st_size > metrics_bytes:
                 os.truncate(metrics, metrics_bytes)

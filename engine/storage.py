@@ -28,10 +28,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MOKOSH_CACHE") or platformdirs.user_cache_dir("mokosh", False))
 
 
-def write_file(path: Path, *parts: bytes | memoryview, durable: bool = False) -> None:
+def write_file(
+    path: Path, *parts: bytes | memoryview, durable: bool = False, sync: bool = True
+) -> None:
     """Write to a temporary name, sync, then rename: a failure leaves the earlier file whole.
 
-    With `durable`, the new name itself survives a power cut once this returns.
+    With `durable`, the new name itself survives a power cut once this returns. Without `sync`,
+    a power cut may leave the file empty.
     """
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
@@ -43,7 +46,8 @@ def write_file(path: Path, *parts: bytes | memoryview, durable: bool = False) ->
             with temporary.open("wb") as file:
                 file.writelines(parts)
                 file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    os.fsync(file.fileno())
             temporary.replace(path)
             if durable:
                 _sync_folder(path.parent)

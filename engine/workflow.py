@@ -5,9 +5,11 @@ from __future__ import annotations
 import gc
 import itertools
 import os
+import sys
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +18,7 @@ from weakref import WeakKeyDictionary
 from .accelerated import AcceleratedUnit
 from .array import Array, Storage
 from .backends import open_device
+from .background import BackgroundRun
 from .capture import Capture
 from .control import Block, firing_order, form_blocks, initialize_in_order
 from .device import Device
@@ -29,6 +32,7 @@ from .plan import Plan
 from .runs import RESULT, RunFolder
 from .scheduler import Scheduler
 from .snapshots import Snapshots
+from .status import Status, graph_of
 from .storage import State, to_json, under, write_file
 from .unit import Junction, Repeater, Unit, name_uniquely
 
@@ -91,6 +95,8 @@ class Workflow(Unit):
         self._scheduler: Scheduler | None = None
         self._subscribers: list[Callable[[Event], None]] = []
         self._last_tick = 0.0
+        self._run_status = Status(self)
+        self._background: BackgroundRun | None = None
 
     def chain(self, *units: Unit) -> None:
         """Link each of `units` from the one before it."""
@@ -199,12 +205,20 @@ class Workflow(Unit):
         if self._scheduler is None or options:
             self.prepare(**options)
         assert self._scheduler is not None
+        self._require_own_thread()
         self.stopping = self.finished = False
         if self.workflow is not None:
             self.finished = self._scheduler.run()
             return {}
         self.interrupts.saving = self._snapshotter is not None and self.folder is not None
-        with self._holding_folder(), self.interrupts.deferred(), self._memory_ladder.in_charge():
+        if self._background is None:
+            self._show_in_notebook()
+        with (
+            self._holding_folder(),
+            self._run_status.running(),
+            self.interrupts.deferred(),
+            self._memory_ladder.in_charge(),
+        ):
             at_end, self._resumed_at_end = self._resumed_at_end, False
             finished = at_end or self._scheduler.run()
             self._memory_ladder.guard(lambda: self.device.finish())
@@ -215,6 +229,16 @@ class Workflow(Unit):
             if finished and self.folder is not None and self.folder.made:
                 write_file(self.folder.path / RESULT, f"{to_json(results, indent=2)}\n".encode())
         return results
+
+    def run_in_background(self, **options: Any) -> BackgroundRun:
+        """Prepare now, and `run` on another thread. Arrays can be read meanwhile."""
+        if self._scheduler is None or options:
+            self.prepare(**options)
+        self._require_own_thread()
+        self._show_in_notebook()
+        run = self._background = BackgroundRun(self)
+        run._start()
+        return run
 
     def dry_run(self, **options: Any) -> None:
         """Prepare, and take one step through each configuration of every Trainer.
@@ -265,13 +289,12 @@ class Workflow(Unit):
         op it is the gradient of. A nested workflow's time includes that of its units.
         """
         seconds: defaultdict[object, float] = defaultdict(float)
-        for unit in (self, *(unit for _, unit in self.walk())):
-            if isinstance(unit, Workflow) and unit._scheduler is not None:
-                for member, spent in unit._scheduler.python_seconds.items():
-                    seconds[member] += spent
-                for replay in unit._scheduler.replays.values():
-                    for owner, spent in replay.seconds().items():
-                        seconds[owner] += spent
+        for scheduler in self._schedulers():
+            for member, spent in scheduler.python_seconds.items():
+                seconds[member] += spent
+            for replay in scheduler.replays.values():
+                for owner, spent in replay.seconds().items():
+                    seconds[owner] += spent
         return {
             path: Timing(unit.step, seconds[unit])
             for path, unit in self.walk()
@@ -287,7 +310,10 @@ class Workflow(Unit):
             listener(Event(kind, unit, facts))
 
     def heartbeat(self) -> bool:
-        """Publish a "tick" if one is due, and say whether any listener ran."""
+        """Publish a "tick" if one is due, and say whether anyone may have changed anything."""
+        self._run_status.tick()
+        if self._background is not None and self._background._give_way():
+            return True
         if not self._subscribers or time.monotonic() - self._last_tick < HEARTBEAT_SECONDS:
             return False
         self._last_tick = time.monotonic()
@@ -325,6 +351,37 @@ class Workflow(Unit):
     @property
     def seed(self) -> int:
         return self.root._seed
+
+    def _repr_html_(self) -> str:
+        from .display.notebook import as_html
+
+        if self.root._scheduler is None:
+            return as_html(self, None, graph_of(self))
+        with self._memory_ladder.turn():
+            status = self._run_status.facts()
+        return as_html(self, status, status["graph"])
+
+    def _show_in_notebook(self) -> None:
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if hasattr(shell, "kernel"):
+            from .display.notebook import live_display
+
+            self._run_status.watchers[:] = [live_display(self)]
+
+    def _require_own_thread(self) -> None:
+        if self._background and self._background._thread is not threading.current_thread():
+            raise WorkflowError(f"{self.name} is running in the background. Stop that run first.")
+
+    def _reading(self) -> float | None:
+        """A new point of the live curve."""
+        return None
+
+    def _epoch_figures(self) -> Sequence[Mapping[str, Any]]:
+        return ()
+
+    def _schedulers(self) -> list[Scheduler]:
+        members = (self, *(unit for _, unit in self.walk()))
+        return [x._scheduler for x in members if isinstance(x, Workflow) and x._scheduler]
 
     @contextmanager
     def _holding_folder(self) -> Iterator[None]:

@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     from .logs import printable
 
     try:
-        importlib.import_module(f".commands.{args.command}", __package__).execute(args)
+        name = args.command.replace("-", "_")
+        importlib.import_module(f".commands.{name}", __package__).execute(args)
         sys.stdout.flush()
     except MokoshError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
@@ -54,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
     # argparse ends a list of positionals at the first option, and settings may follow options.
-    if rest and (args.command != "run" or any(word.startswith("-") for word in rest)):
+    if rest and (not hasattr(args, "settings") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         args.settings += rest
@@ -120,12 +121,33 @@ def _parser() -> argparse.ArgumentParser:
     serve = command("serve", "answer requests for a trained model's predictions, over HTTP")
     add = serve.add_argument
     add("run", metavar="RUN", help="a run's folder, or a model file")
-    add("--port", type=int, default=8000, metavar="P", help="0 takes any that is free (8000)")
-    add("--host", default="127.0.0.1", help="any other than loopback needs a token (127.0.0.1)")
-    add(
-        "--token-file", metavar="FILE", help="holds the token that clients must send (MOKOSH_TOKEN)"
-    )
     add("--max-queue", type=int, default=256, metavar="N", help="requests that may wait (256)")
+    _add_server_options(serve, 8000)
+
+    about = "decode and augment batches for loaders on other machines"
+    serve_data = command("serve-data", about, computes=False)
+    serve_data.add_argument("root", metavar="ROOT", help="the only folder that it reads from")
+    _add_server_options(serve_data, 8092)
+
+    dashboard = command("dashboard", "show runs in a browser, live or finished", computes=False)
+    about = "a run, or a folder of them (runs/)"
+    dashboard.add_argument("folder", nargs="?", default="runs", metavar="FOLDER", help=about)
+    _add_server_options(dashboard, None)
+
+    report = command("report", "write a run's report as one file", computes=False)
+    add = report.add_argument
+    add("run", metavar="RUN", help="a run's folder")
+    add("file", nargs="?", metavar="FILE", help="ending in .html or .md (RUN/report.html)")
+    add("--plots", metavar="FOLDER", help="also save each plot there, as PNG")
+    add("--matplotlib-backend", metavar="NAME", help="which draws those (MPLBACKEND, or Agg)")
+
+    explore = command("explore", "page through a data set in a browser", computes=False)
+    add = explore.add_argument
+    add("data", metavar="DATA", help=f"{_DATA}; or a script, for its loader's data and pipeline")
+    add("settings", nargs="*", default=[], metavar="SETTING", help="a script's, as for run")
+    add("--markdown", action="store_true", help="print a summary instead")
+    _add_read_options(explore, for_training=True)
+    _add_server_options(explore, None)
 
     inspect = command("inspect", "show a data set as the loader sees it", computes=False)
     inspect.add_argument("data", metavar="DATA", help=_DATA)
@@ -165,8 +187,12 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--log-file", metavar="FILE", help="append the log there too")
     add("--log-file-pid", action="store_true", help="put the process id in that file's name")
     add("--log-id", metavar="ID", help="marks each line of the log files (a random one)")
+    add("--log-mongo", metavar="URI", help="copy the log, and the slaves', to MongoDB")
+    add("--interactive", action="store_true", help="run in the background, behind a Python prompt")
+    add("--web-status", action="store_true", help="serve a live page of the run")
     add("--workflow-graph", metavar="FILE", help="write the graph there for Graphviz, then run")
     add("--timings", action="store_true", help="print each unit's time at the end")
+    _add_server_options(parser, None, "web-")
 
     add = parser.add_argument_group("search and ensembles").add_argument
     add("--optimize", type=int, metavar="N", help="try N settings of the Ranges and Choices")
@@ -175,6 +201,17 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--no-prune", dest="prune", action="store_false", help="let poor trials finish")
     add("--ensemble", type=int, metavar="N", help="train N models, which predict averages")
     _add_cluster_options(parser)
+
+
+def _add_server_options(parser: argparse.ArgumentParser, port: int | None, of: str = "") -> None:
+    """A page has no fixed `port`: if the usual one is taken, any other will do."""
+    add = parser.add_argument_group("server").add_argument
+    about = f"0 takes any that is free ({port or '8090, if that is'})"
+    add(f"--{of}port", dest="port", type=int, default=port, metavar="P", help=about)
+    about = "any other than loopback needs a token (127.0.0.1)"
+    add(f"--{of}host", dest="host", default="127.0.0.1", metavar="HOST", help=about)
+    about = "holds the token that clients must send (MOKOSH_TOKEN)"
+    add("--token-file", metavar="FILE", help=about)
 
 
 def _add_cluster_options(parser: argparse.ArgumentParser) -> None:

@@ -3,14 +3,17 @@
 import logging
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from mokosh.engine import InputError, MokoshError
 from mokosh.engine.interrupts import Terminated
+
+from .mongo import MongoLog
 
 _log = logging.getLogger("mokosh")
 
@@ -18,6 +21,17 @@ _log = logging.getLogger("mokosh")
 def printable(text: str) -> str:
     """Text from a user's file, with nothing left in it that a terminal would act on."""
     return "".join(x if x.isprintable() or x in "\n\t" else ascii(x)[1:-1] for x in text)
+
+
+def entry_of(record: logging.LogRecord) -> dict[str, Any]:
+    """A record as plain values."""
+    message = logging.Formatter().format(record)
+    return {
+        "time": record.created,
+        "level": record.levelname,
+        "logger": record.name,
+        "message": message,
+    }
 
 
 class _File(logging.FileHandler):
@@ -37,11 +51,13 @@ class Logs(logging.Handler):
 
     def __init__(self, log_id: str | None, quiet: bool) -> None:
         super().__init__()
-        marker = (log_id or uuid.uuid4().hex[:8]).replace("%", "%%")
+        self.log_id = log_id or uuid.uuid4().hex[:8]
+        marker = self.log_id.replace("%", "%%")
         self._format = logging.Formatter(f"%(asctime)s {marker} %(levelname)s %(message)s")
         self._quiet = quiet
         self._early: list[logging.LogRecord] | None = []
         self.files: list[logging.Handler] = []
+        self.database: MongoLog | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -56,6 +72,12 @@ class Logs(logging.Handler):
             self._early.append(record)
         for file in self.files:
             file.handle(record)
+        if self.database is not None:
+            self.database.add("master", entry_of(record))
+
+    def from_slave(self, name: str, entry: Mapping[str, Any]) -> None:
+        if self.database is not None:
+            self.database.add(name, entry)
 
     def keep_none(self) -> None:
         """For a command that adds no file, and may run for months."""
@@ -96,6 +118,8 @@ def logging_to_terminal(log_id: str | None = None, *, quiet: bool = False) -> It
         logs.store(_log.makeRecord(_log.name, logging.ERROR, "", 0, text, (), trace))
         raise
     finally:
+        if logs.database is not None:
+            logs.database.close()
         _log.removeHandler(logs)
         _log.setLevel(settings[0])
         _log.propagate = settings[1]

@@ -1,6 +1,6 @@
 """Data sets, file formats, splits, normalizers and the loader units."""
 
-from .aeon.loader import AeonLoader
+from .aeon.loader import AeonLoader, RemoteLoader
 from .dataset import Dataset
 from .formats.edflow import MetaDataset
 from .full_batch import FullBatchLoader, StreamingLoader
@@ -33,6 +33,8 @@ from .pipeline import (
 )
 from .sources import open_dataset
 from .varying import ByEpoch, Cycle
+from .viewing.markdown import summarize_dataset
+from .viewing.plots import plot_sample
 
 __all__ = [
     "AeonLoader",
@@ -57,6 +59,7 @@ __all__ = [
     "Pipeline",
     "RangeNormalizer",
     "ReadOptions",
+    "RemoteLoader",
     "Resize",
     "Rotate",
     "Shift",
@@ -66,4 +69,6 @@ __all__ = [
     "Transform",
     "WhiteningNormalizer",
     "open_dataset",
+    "plot_sample",
+    "summarize_dataset",
 ]

@@ -82,6 +82,10 @@ class Dataset:
         """A Normalizer that suits "x" better than the loader's own choice, or None."""
         return None
 
+    def _as_stored(self, index: int) -> Mapping[str, Any]:
+        """A sample for people to look at: a table's "x" is its cells by column, say."""
+        return self[index]
+
     def subset(self, indices: ArrayLike | slice) -> Dataset:
         """The samples at `indices`, a slice or a mask. Each stays in its split."""
         from .views import Subset

@@ -214,6 +214,10 @@ class FullBatchLoader(Feed):
         return bool(self.streaming) or not self.on_device or self._has_own_gather
 
     @property
+    def _has_own_batches(self) -> bool:
+        return self._has_own_gather or type(self).emit_gather is not FullBatchLoader.emit_gather
+
+    @property
     def _has_own_gather(self) -> bool:
         return type(self).gather is not FullBatchLoader.gather
 

@@ -24,7 +24,7 @@ class Stream(Dataset):
         self._splits: dict[str, ArrayLike] = {}
         self._length, labels, first, kept = 0, list[Host](), list[dict[str, Host]](), 0
         for split, source in self._sources.items():
-            if isinstance(source, Iterator):
+            if isinstance(source, Iterator) and not hasattr(source, "reset"):
                 raise InputError(
                     f"the {split} batches can be walked only once. Pass something that starts "
                     "again at each epoch, such as a DataLoader or a list."

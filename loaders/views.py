@@ -155,9 +155,17 @@ class Concatenation(Dataset):
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Mapping[str, Any]:
+        part, place = self._find(index)
+        return part[place]
+
+    def _as_stored(self, index: int) -> Mapping[str, Any]:
+        part, place = self._find(index)
+        return part._as_stored(place)
+
+    def _find(self, index: int) -> tuple[Dataset, int]:
         index = range(len(self))[index]
         part = int(np.searchsorted(self._starts, index, "right")) - 1
-        return self.parts[part][index - int(self._starts[part])]
+        return self.parts[part], index - int(self._starts[part])
 
     def splits(self) -> Mapping[str, ArrayLike]:
         found: dict[str, list[Host]] = {split: [] for split in SPLITS}
@@ -195,6 +203,8 @@ def _joined(key: str, pieces: Sequence[Host]) -> Host:
 def keyed(item: Any) -> dict[str, Any]:
     """Another library's sample or batch, as a dict with "x" and perhaps "y"."""
     if isinstance(item, tuple):
+        if all(isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str) for x in item):
+            item = tuple(values for _, values in item)  # aeon's pairs of a name and an array
         item = dict(zip(["x", "y", *map(str, range(2, len(item)))], item, strict=False))
     sample = {
         str(k): _plain(v) for k, v in (item if isinstance(item, Mapping) else {"x": item}).items()

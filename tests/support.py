@@ -1,8 +1,11 @@
 """Devices and comparisons that the tests share."""
 
 import os
+import re
 import subprocess
 import sys
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +97,28 @@ def mokosh(*args, env=None, **options):
         timeout=300,
         **options,
     )
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.03)
+    return found
+
+
+@contextmanager
+def serving(*args, **env):
+    """Run a command that is a server, and give its port. It must end cleanly."""
+    command = [sys.executable, "-m", "mokosh.launcher", *map(str, args), "--port", "0"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | env, **pipes) as process:
+        try:
+            line = next((line for line in process.stdout if "serving at" in line), None)
+            yield int(re.search(r":(\d+)$", line or process.stderr.read())[1])
+        finally:
+            process.terminate()
+        assert (process.communicate()[1], process.returncode) == ("", 0)
 
 
 def in_process(capsys, *args):

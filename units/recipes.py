@@ -4,6 +4,8 @@ import logging
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from mokosh.engine import InputError
 from mokosh.engine.array import Shape
 from mokosh.loaders import ChannelsLast, Dataset, Flip, FullBatchLoader, Shift, Transform
@@ -36,16 +38,12 @@ def suitable_trainer(
     dataset = dataset.for_training()
     if "y" not in dataset.keys():  # noqa: SIM118
         raise InputError("the data has no labels or targets. Name them with --target.")
-    splits, shape = dataset.splits(), tuple(dataset[0]["x"].shape)
+    splits = dataset.splits()
     count, has_valid = (len(splits.get(split, ())) for split in ("train", "valid"))  # type: ignore[arg-type]
     if validation_ratio is None and not has_valid:
         validation_ratio = 0 if count < 5 else 0.2 if count < 5000 else min(0.1, 10_000 / count)
-    pipeline: list[Transform] = []
-    if len(shape) == 3 and shape[0] <= 4 < shape[2]:
-        pipeline, shape = [ChannelsLast()], (*shape[1:], shape[0])
-    is_image = len(shape) in (2, 3) and min(shape[:2]) >= LEAST_SIDE
-    if is_image and augment and dataset.task != "regression":  # a quantity may depend on position
-        pipeline += _augmentation(shape)
+    pipeline, shape = suitable_pipeline(dataset, augment)
+    is_image = _is_image(shape)
     size = (32 if count < 5000 else 64 if is_image else 128) if batch_size is None else batch_size
     loader = FullBatchLoader(dataset, size, validation_ratio=validation_ratio, pipeline=pipeline)
     loader.trains_on_rare_classes = True
@@ -77,6 +75,20 @@ def suitable_trainer(
     if pipeline:
         log.info("pipeline: %s", _described(pipeline))
     return trainer
+
+
+def suitable_pipeline(dataset: Dataset, augment: bool) -> tuple[list[Transform], Shape]:
+    """The ops, and the shape of a sample after them."""
+    pipeline, shape = list[Transform](), np.shape(dataset[0]["x"])
+    if len(shape) == 3 and shape[0] <= 4 < shape[2]:
+        pipeline, shape = [ChannelsLast()], (*shape[1:], shape[0])
+    if _is_image(shape) and augment and dataset.task != "regression":  # it may depend on position
+        pipeline += _augmentation(shape)
+    return pipeline, shape
+
+
+def _is_image(shape: Shape) -> bool:
+    return len(shape) in (2, 3) and min(shape[:2]) >= LEAST_SIDE
 
 
 def _described(parts: Sequence[Layer | Transform]) -> str:

@@ -47,6 +47,8 @@ class _Hand:
     busy: bool = True
     job: _Job | None = None
     sent_at: float = 0.0
+    device: str = ""
+    jobs: int = 0
     futures: list[Any] = field(default_factory=list)
 
 
@@ -55,6 +57,7 @@ class DaskCrew(Crew):
     Args:
         brief: For `duty.enrol`.
         wanted: How many slaves to wait for, before the first job.
+        on_log: Is given a slave's name, and each entry of its log.
     """
 
     is_local = False
@@ -67,15 +70,17 @@ class DaskCrew(Crew):
         sharing: Sharing,
         timeout: float | None,
         wanted: int | None,
+        on_log: Callable[[str, Mapping[str, Any]], None],
     ) -> None:
         super().__init__(sharing)
         self._client, self._brief, self._launcher = client, brief, launcher
-        self._timeout, self._wanted = timeout, wanted
+        self._timeout, self._wanted, self._on_log = timeout, wanted, on_log
         self._leniency = 1.0
         self._in_order = sharing.deterministic
         self._hands: dict[str, _Hand] = {}
         self._news: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lost: deque[_Job] = deque()  # by their slaves, and not yet dropped
+        self._gone: deque[_Hand] = deque(maxlen=20)
         self._first_joined: float | None = None
         self._gathered = self._said_waiting = False
         self._closed = threading.Event()
@@ -84,6 +89,15 @@ class DaskCrew(Crew):
 
     def results(self) -> dict[str, Any]:
         return {"cluster": dict(self.tally)}
+
+    def roster(self) -> list[dict[str, Any]]:
+        def line(hand: _Hand, state: str) -> dict[str, Any]:
+            facts = {"name": hand.slave.name, "state": state, "device": hand.device}
+            return facts | {"power": hand.slave.power, "jobs": hand.jobs}
+
+        serving = (hand for hand in self._hands.values() if hand.enrolled)
+        lines = [line(hand, "working" if hand.busy else "idle") for hand in serving]
+        return lines + [line(hand, "gone") for hand in self._gone]
 
     def close(self) -> None:
         self._closed.set()
@@ -210,6 +224,7 @@ class DaskCrew(Crew):
             if "traceback" in reply:
                 raise MokoshError(f"slave {hand.slave.name} failed:\n{reply['traceback']}")
             job.settled, job.answer = True, duty.from_wire(reply["answer"])
+            hand.jobs += 1
             hand.slave._note(topic, size, reply["seconds"])
 
         self._submit(hand, on_reply, duty.do, self._brief["id"], unit.path, job.wire)
@@ -218,7 +233,7 @@ class DaskCrew(Crew):
         self, hand: _Hand, on_reply: Callable[[Any], None], function: Any, *args: Any
     ) -> None:
         """Each task is bound to its worker, so that only this crew decides who redoes it."""
-        call = duty.Call(function, *args)
+        call = duty.Call(*[duty.with_log] * self._brief["wants_log"], function, *args)
         future = self._client.submit(call, key=f"mokosh-{uuid.uuid4().hex}", workers=[hand.address])
         hand.futures = [future]
 
@@ -229,6 +244,8 @@ class DaskCrew(Crew):
                 text = repr(error)
                 self._news.put(lambda: self._on_trouble(hand, text))
             else:
+                for entry in reply.get("log", ()):
+                    self._on_log(hand.slave.name, entry)
                 self._news.put(lambda: on_reply(reply))
 
         threading.Thread(target=fetch, daemon=True).start()
@@ -260,6 +277,7 @@ class DaskCrew(Crew):
             self._lost += [hand.job] if hand.job else []
             if hand.enrolled:
                 self.tally["lost"] += 1
+                self._gone.append(hand)
                 _log.warning(
                     "slave %s is gone%s", hand.slave.name, "; its job is redone" * bool(hand.job)
                 )
@@ -278,6 +296,7 @@ class DaskCrew(Crew):
             return
         hand.enrolled, self._first_joined = True, self._first_joined or time.monotonic()
         self.tally["joined"] += 1
+        hand.device = reply["device"]
         _log.info("slave %s has joined: %s", hand.slave.name, reply["device"])
 
 

@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 from argparse import Namespace
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,10 +25,12 @@ from mokosh.engine.storage import to_json
 
 from ..campaigns import failure
 from ..commands.devices import device_from
+from ..logs import entry_of
 from ..planning import workflow_for
 from ..recipes import recipe_for
 
 Wire = list[bytes]
+MOST_LOG_ENTRIES = 10_000  # with one answer; the earliest give way
 
 
 @dataclass
@@ -61,6 +64,26 @@ class Call:
 
     def __call__(self) -> Any:
         return _thread().submit(self.function, *self.args).result()
+
+
+class _LogCopy(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: deque[dict[str, Any]] = deque(maxlen=MOST_LOG_ENTRIES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.entries.append(entry_of(record))
+
+
+def with_log(function: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+    """The function's answer, and under "log" what it has logged."""
+    log, copy = logging.getLogger("mokosh"), _LogCopy()
+    log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+    log.addHandler(copy)
+    try:
+        return function(*args) | {"log": list(copy.entries)}
+    finally:
+        log.removeHandler(copy)
 
 
 def to_wire(blobs: list[Any]) -> Wire:

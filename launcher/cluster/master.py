@@ -15,6 +15,7 @@ from mokosh.engine.errors import number, whole_number
 from mokosh.engine.jobs import Sharing
 from mokosh.engine.storage import as_json
 
+from ..logs import Logs
 from ..planning import PLAN_OPTIONS
 from ..recipes import Recipe
 from . import duty
@@ -32,8 +33,8 @@ _log = logging.getLogger("mokosh")
 class Master:
     """Checks the options at once, before the data is read."""
 
-    def __init__(self, args: Namespace) -> None:
-        self._args, self._nodes = args, nodes_of(args)
+    def __init__(self, args: Namespace, logs: Logs) -> None:
+        self._args, self._nodes, self._logs = args, nodes_of(args), logs
         transformed(args.slave_launch_transform, [])
         for name in ("workers", "wait_for", "sync_steps", "shards"):
             if (value := getattr(args, name)) is not None:
@@ -94,7 +95,13 @@ class Master:
                 )
                 _log.info("to join: %s", shlex.join(["mokosh", *joining, *access]))
             crew = workflow._crew = DaskCrew(
-                client, brief, launcher, self.sharing, args.job_timeout, args.wait_for
+                client,
+                brief,
+                launcher,
+                self.sharing,
+                args.job_timeout,
+                args.wait_for,
+                self._logs.from_slave,
             )
             try:
                 yield crew
@@ -169,6 +176,7 @@ class Master:
             "seed": workflow.seed,
             "threads": (args.threads or 1) if args.deterministic else None,  # bits depend on it
             "death_probability": args.slave_death_probability,
+            "wants_log": bool(args.log_mongo),
             "code": recipe.code_facts(),
             "facts": facts_of(workflow),
         }

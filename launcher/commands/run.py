@@ -1,5 +1,6 @@
 """mokosh run"""
 
+import logging
 import os
 from argparse import Namespace
 from collections.abc import Mapping
@@ -12,14 +13,18 @@ from mokosh.engine.runs import LOG, MARKER, read_marker
 from mokosh.engine.storage import to_json, write_file
 
 from ..dot import to_dot
+from ..interactive import run_at_prompt
 from ..logs import Logs, logging_to_terminal
+from ..mongo import MongoLog
 from ..planning import workflow_for
 from ..progress import showing_progress
 from ..recipes import Recipe, recipe_for
+from ..review import reviewing
 from .devices import device_from
 
 if TYPE_CHECKING:
     from ..cluster.master import Master
+    from ..web.status import StatusPage
 
 MASTERS_OPTIONS = (
     *("slave_launch_transform", "respawn", "wait_for", "sync_steps", "deterministic", "shards"),
@@ -32,6 +37,9 @@ def execute(args: Namespace) -> None:
     with logging_to_terminal(args.log_id, quiet=dumping) as logs:
         if args.master_address:
             _serve(args, logs)
+        if args.log_mongo and not dumping:
+            logs.database = MongoLog(args.log_mongo, logs.log_id)
+            logging.getLogger("mokosh").info("log id: %s", logs.log_id)
         recipe = recipe_for(args, _tested_config(args))
         if dumping:
             print(to_json(recipe.config, indent=2))
@@ -46,6 +54,8 @@ def _serve(args: Namespace, logs: Logs) -> None:
         raise InputError("--master-address makes a slave, which can have no slaves of its own.")
     if log_file := _log_file(args):
         logs.add_file(log_file)
+    if args.log_mongo:
+        logging.getLogger("mokosh").warning("--log-mongo is for the master, which copies this log.")
     serve(args)
 
 
@@ -54,15 +64,30 @@ def _leads(args: Namespace) -> bool:
     return bool(starts or args.listen_address or args.scheduler)
 
 
-def _master(args: Namespace) -> "Master | None":
+def _master(args: Namespace, logs: Logs) -> "Master | None":
     if _leads(args):
         from ..cluster.master import Master
 
-        return Master(args)
+        return Master(args, logs)
     for name in MASTERS_OPTIONS:
         if getattr(args, name):
             raise InputError(f"--{name.replace('_', '-')} is for a master. Add --workers N, say.")
     return None
+
+
+def _status_page(args: Namespace) -> "StatusPage | None":
+    if (args.web_status or args.interactive) and (args.test or args.dry_run):
+        raise InputError("--web-status and --interactive are not for --test or --dry-run.")
+    if not args.web_status:
+        if args.port is not None:
+            raise InputError("--web-port is for the status page. Add --web-status.")
+        return None
+    from ..web.access import Access
+
+    access = Access.from_options(args)
+    from ..web.status import StatusPage
+
+    return StatusPage(access, args.port)
 
 
 def _run(args: Namespace, logs: Logs, recipe: Recipe) -> None:
@@ -73,7 +98,7 @@ def _run(args: Namespace, logs: Logs, recipe: Recipe) -> None:
     if args.test and (args.dry_run or args.resume):
         raise InputError("--test neither resumes nor rehearses. Leave the other option out.")
     options: dict[str, Any] = {"seed": _seed_of(args), "fallback": not args.no_fallback}
-    master, folder = _master(args), None
+    master, page, folder = _master(args, logs), _status_page(args), None
     if not (args.test or args.dry_run):
         folder = RunFolder(
             args.out,
@@ -101,10 +126,12 @@ def _run(args: Namespace, logs: Logs, recipe: Recipe) -> None:
         workflow.log.info("run folder: %s", folder.path)
         _draw(workflow, args.workflow_graph)
         with (
+            page.showing(folder.path) if page else nullcontext(),
             master.leading(workflow, recipe) if master else nullcontext(),
-            showing_progress(workflow),
+            reviewing(workflow, folder.path, live=page is not None),
+            nullcontext() if args.interactive else showing_progress(workflow),
         ):
-            results = workflow.run()
+            results = run_at_prompt(workflow) if args.interactive else workflow.run()
     if args.result_file:
         write_file(Path(args.result_file), f"{to_json(results, indent=2)}\n".encode())
     if args.timings:

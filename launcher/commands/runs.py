@@ -6,22 +6,20 @@ import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from mokosh.engine import InputError, ResultStore, get_path
+from mokosh.engine import InputError, ResultStore
 from mokosh.engine.errors import suggest
-from mokosh.engine.results import Record, run_folders
+from mokosh.engine.results import run_folders
 from mokosh.engine.storage import to_json
 
+from ..comparison import table
 from ..logs import logging_to_terminal, printable
 from ..spreadsheets import as_text
 
 WIDEST_CELL = 40  # on a terminal
-_BOOKKEEPING = {"samples", "seconds", "backend", "fallbacks", "weights_sha256", "epochs"}
-
-Row = dict[str, Any]
 
 
 def execute(args: Namespace) -> None:
@@ -65,45 +63,6 @@ def gather(paths: Iterable[str]) -> ResultStore:
                     raise
                 logging.getLogger("mokosh").warning("%s", error)
     return store
-
-
-def table(records: Iterable[Record]) -> list[Row]:
-    """For each run, the settings in which the runs differ, and its best epoch's figures."""
-    runs = list(records)
-    settings = [_flat(run.config | {"seed": run.seed}) for run in runs]
-    keys = dict.fromkeys(key for some in settings for key in some)
-    differing = [key for key in keys if len({to_json(some.get(key)) for some in settings}) > 1]
-    rows = []
-    for run, some in zip(runs, settings, strict=True):
-        row: Row = {"run": run.name, "state": "finished" if run.finished else "unfinished"}
-        own = _figures(run.results)
-        row |= {f"config/{key}" if key in (*row, *own) else key: some.get(key) for key in differing}
-        rows.append(row | own)
-    return rows
-
-
-def _figures(results: Mapping[str, Any]) -> Row:
-    epochs, row = results.get("epochs"), {}
-    if isinstance(epochs, list):
-        best = results.get("best_epoch")
-        shown = get_path(epochs, [best - 1 if isinstance(best, int) else -1], {})
-        modes = {mode: get_path(shown, [mode], {}) for mode in ("train", "valid")}
-        row, results = {"epochs done": len(epochs)}, {"best_epoch": best, **modes, **results}
-    return row | {
-        path: value
-        for path, value in _flat(results).items()
-        if isinstance(value, int | float) and path.rpartition("/")[2] not in _BOOKKEEPING
-    }
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Row:
-    """A list stays one value."""
-    flat: Row = {}
-    for key, value in tree.items():
-        flat |= (
-            _flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}
-        )
-    return flat
 
 
 def _order(value: Any) -> tuple[bool, float, str]:

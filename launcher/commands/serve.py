@@ -2,7 +2,6 @@
 
 from argparse import Namespace
 
-from mokosh.engine import InputError
 from mokosh.engine.errors import whole_number
 from mokosh.engine.storage import to_json
 from mokosh.loaders.extras import require
@@ -14,14 +13,8 @@ from .devices import device_from
 
 
 def execute(args: Namespace) -> None:
-    if not 0 <= args.port <= 65535:
-        raise InputError(f"--port must be from 0 to 65535, not {args.port}.")
-    access, most_waiting = (
-        Access(args.host, args.token_file),
-        whole_number("--max-queue", args.max_queue),
-    )
-    for module in ("twisted.web.http", "orjson"):
-        require(module, "web", "serving")
+    access, most_waiting = Access.from_options(args), whole_number("--max-queue", args.max_queue)
+    require("orjson", "web", "serving")
     from ..web.inference import Inference
     from ..web.openapi import describe
     from ..web.server import Routes, Server

@@ -1,8 +1,9 @@
-"""An HTTP server for JSON answers, whose memory is bounded whatever its clients do."""
+"""An HTTP server whose memory is bounded whatever its clients do."""
 
 import io
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -20,10 +21,11 @@ MOST_HELD = 256 * 2**20  # of all the bodies that are arriving or waiting
 MOST_CONNECTIONS = 1000  # under the usual limit of 1024 open files
 IDLE_SECONDS = 60
 _HEAD = (
-    b"HTTP/1.1 %d %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n"
+    b"HTTP/1.1 %d %s\r\nContent-Type: %s\r\nContent-Length: %d\r\n"
     b"X-Content-Type-Options: nosniff\r\n%s\r\n"
 )
 _MORE = {401: b"WWW-Authenticate: Bearer\r\n", 503: b"Retry-After: 1\r\n"}
+_PASSWORD = b'WWW-Authenticate: Basic realm="Mokosh: any name, and the token as password"\r\n'
 
 Routes = Mapping[bytes, Mapping[bytes, Callable[["Request"], None]]]
 """Handlers by path, and then by method."""
@@ -69,6 +71,10 @@ class Request(http.Request):  # type: ignore[misc]
     def is_alone(self) -> bool:
         return self._server.connections == 1
 
+    def query(self, name: str) -> list[str]:
+        """The values of a name in the address."""
+        return [os.fsdecode(value) for value in self.args.get(name.encode(), ())]
+
     def process(self) -> None:
         methods = self._server.routes.get(self.path)
         try:
@@ -83,19 +89,18 @@ class Request(http.Request):  # type: ignore[misc]
         except Refusal as refusal:
             self.answer(*refused(refusal))
 
-    def answer(self, status: int, text: bytes) -> None:
+    def answer(
+        self, status: int, text: bytes, kind: bytes = b"application/json", more: bytes = b""
+    ) -> None:
         self._let_go()
         self._refusal = None  # its traceback refers to this request
         if self.gone:
             return
         # In one piece, and at once: Twisted would build headers, and send at its next turn.
         self._more += b"Connection: close\r\n" * (not self.channel.persistent)
-        head = _HEAD % (
-            status,
-            HTTPStatus(status).phrase.encode(),
-            len(text),
-            self._more + _MORE.get(status, b""),
-        )
+        more += _PASSWORD * (status == 401 and self._server.access.for_browsers)
+        more += self._more + _MORE.get(status, b"")
+        head = _HEAD % (status, HTTPStatus(status).phrase.encode(), kind, len(text), more)
         self.transport.write(head + text * (self.method != b"HEAD"))
         self.transport.doWrite()
         self.startedWriting = 1
@@ -125,6 +130,7 @@ class _Channel(http.HTTPChannel):  # type: ignore[misc]
 
     def connectionLost(self, reason: Any) -> None:
         self.factory.server.connections -= 1
+        self.factory.server.on_parting(self)
         super().connectionLost(reason)
 
 
@@ -143,17 +149,25 @@ class Server:
     def __init__(self, routes: Routes, access: Access) -> None:
         self.routes, self.access = routes, access
         self.held = self.connections = 0
+        self.on_parting: Callable[[object], None] = lambda connection: None
 
-    def run(self, port: int) -> None:
-        """Until Ctrl-C or SIGTERM."""
-        factory = _Factory(timeout=IDLE_SECONDS)
+    def listen(self, port: int | None, usual: int = 0) -> str:
+        """Gives the URL. With no `port`, it takes the `usual` one, or else any that is free."""
+        factory, address = _Factory(timeout=IDLE_SECONDS), self.access.address
         factory.server = self
-        address = self.access.address
         try:
-            listener = reactor.listenTCP(port, factory, backlog=MOST_CONNECTIONS, interface=address)
+            self.listener = reactor.listenTCP(
+                usual if port is None else port, factory, MOST_CONNECTIONS, address
+            )
         except net_errors.CannotListenError as error:
+            if port is None:
+                return self.listen(0)
             raise InputError(f"cannot listen on port {port}: {error.socketError}.") from error
         host = f"[{address}]" if ":" in address else address
-        url = f"http://{host}:{listener.getHost().port}"
+        return f"http://{host}:{self.listener.getHost().port}"
+
+    def run(self, port: int | None, usual: int = 0) -> None:
+        """Until Ctrl-C or SIGTERM."""
+        url = self.listen(port, usual)
         reactor.callWhenRunning(logging.getLogger("mokosh").info, "serving at %s", url)
         reactor.run()

@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import math
 import os
 import secrets
+import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -22,11 +25,13 @@ from ..formats.manifest import read_manifest
 from ..workers import MOST_WORKERS, ahead
 from .augment import Augmentation
 from .providers import PROVIDERS, Provider
+from .remote import Batch, Connection
 from .settings import REQUIRED, Settings
 
 ITERATION_MODES = ("ONCE", "INFINITE", "COUNT")
+MOST_SERVED_BYTES = 256 * 2**20  # of one batch
 
-Batch = tuple[tuple[str, Host], ...]
+Config = Mapping[str, Any] | str | os.PathLike[str]
 
 
 class AeonLoader:
@@ -35,17 +40,25 @@ class AeonLoader:
     Every batch is full: the last of a pass is filled up from the next.
 
     Args:
-        config: aeon's configuration: a dict, JSON text, or the path of a JSON file.
+        config: aeon's configuration: a dict, JSON text, or the path of a JSON file. With a
+            "remote" block, the loader is a `RemoteLoader`.
 
     Attributes:
         ndata: How many records this loader has.
         axes_info: For each array, its name and a sample's axes, as pairs of a name and a length.
     """
 
-    def __init__(self, config: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+    _root: Path | None = None  # a service reads only under this
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        given = args[0] if args else options.get("config")
+        remote = cls is AeonLoader and given is not None and "remote" in _parsed(given)
+        return super().__new__(cast(type[Self], RemoteLoader) if remote else cls)
+
+    def __init__(self, config: Config) -> None:
         self.config = _parsed(config)
         settings = Settings(self.config, "the configuration")
-        path = Path(settings.get("manifest_filename", REQUIRED, str | os.PathLike))
+        path = self._allowed(settings.get("manifest_filename", REQUIRED, str | os.PathLike))
         self.batch_size, etl = (
             settings.whole("batch_size"),
             settings.get("etl", REQUIRED, list | tuple),
@@ -71,9 +84,13 @@ class AeonLoader:
                 f'the etl type "{kind}" is unsupported. Choose from: {", ".join(PROVIDERS)}.'
             )
 
-        manifest = read_manifest(
-            path, settings.get("manifest_root", "", str | os.PathLike) or path.parent
-        )
+        root = settings.get("manifest_root", "", str | os.PathLike)
+        manifest = read_manifest(path, self._allowed(root) if root else path.parent)
+        if self._root is not None:
+            files = [at for at, kind in enumerate(manifest.types) if kind == "FILE"]
+            for number, record in enumerate(manifest.records):
+                for at in files:
+                    self._allowed(record[at], f"{manifest.place(number)}: the file")
         if len(entries) != len(manifest.types):
             raise InputError(
                 f'"etl" has {len(entries)} entries, but {path} has {len(manifest.types)} columns.'
@@ -86,11 +103,35 @@ class AeonLoader:
         ]
         cache = settings.get("cache_directory", "", str | os.PathLike)
         settings.finish("block_size", "pinned", "single_thread")
+        if cache and self._root is not None:
+            raise InputError('a service writes no files, so it takes no "cache_directory".')
         for provider in self._providers:
             provider.connect(self._providers, Path(cache) if cache else None)
         self.axes_info = tuple((provider.name, provider.axes) for provider in self._providers)
         self._passes = itertools.count()
         self._batches: Iterator[Batch] | None = None
+
+    @classmethod
+    def _under(cls, root: Path, config: Mapping[str, Any]) -> "AeonLoader":
+        """A loader for a service: paths begin at `root`, and may not leave it."""
+        loader = object.__new__(AeonLoader)
+        loader._root = root
+        AeonLoader.__init__(loader, config)
+        loader._workers = min(loader._workers, usable_cores())
+        each = sum(x.dtype.itemsize * math.prod(n for _, n in x.axes) for x in loader._providers)
+        if max(each, 256) * loader.batch_size > MOST_SERVED_BYTES:
+            raise InputError(
+                f"a batch may have up to {MOST_SERVED_BYTES >> 20} MiB. Lower batch_size."
+            )
+        return loader
+
+    def _allowed(self, path: str | os.PathLike[str], what: str = "") -> Path:
+        if self._root is None:
+            return Path(path)
+        with suppress(ValueError):
+            if Path(os.path.realpath(self._root / path)).is_relative_to(self._root):
+                return self._root / path
+        raise InputError(f"{what or path} lies outside the folder that the service may read.")
 
     def _chosen(self, settings: Settings, count: int) -> Host:
         """The subset and the nodes' shares depend on no seed, so that all nodes agree on them."""
@@ -122,11 +163,16 @@ class AeonLoader:
 
     def __next__(self) -> Batch:
         if self._batches is None:
-            draws = self._draws(next(self._passes))
-            rounds = itertools.count() if self._mode == "INFINITE" else range(len(self))
-            chunks = (list(itertools.islice(draws, self.batch_size)) for _ in rounds)
-            self._batches = ahead(self._batch, chunks, self._workers)
+            self._batches = self._pass()
         return next(self._batches)
+
+    def _pass(self, *, endless: bool = False) -> Iterator[Batch]:
+        """With `endless`, a COUNT is left to the caller."""
+        draws = self._draws(next(self._passes))
+        ends = self._mode == "ONCE" or (self._mode == "COUNT" and not endless)
+        rounds = range(len(self)) if ends else itertools.count()
+        chunks = (list(itertools.islice(draws, self.batch_size)) for _ in rounds)
+        return ahead(self._batch, chunks, self._workers)
 
     def _draws(self, start: int) -> Iterator[tuple[int, int]]:
         """Records without end, each with its random key."""
@@ -150,13 +196,83 @@ class AeonLoader:
         )
 
 
-def _parsed(config: Mapping[str, Any] | str | os.PathLike[str]) -> Any:
+class RemoteLoader(AeonLoader):
+    """An AeonLoader whose work `mokosh serve-data` does. Paths begin at that service's root.
+
+    Args:
+        config: As for AeonLoader. It may be left out, to join a session that is there.
+        session_id: Loaders with the same id split each epoch between them. By default a new one.
+        close_session: End the session, once this loader is closed and no other uses it.
+        token: By default MOKOSH_TOKEN.
+
+    Each of these may stand in the configuration's "remote" block instead.
+    """
+
+    def __init__(
+        self,
+        config: Config | None = None,
+        address: str | None = None,
+        port: int | None = None,
+        *,
+        session_id: str | None = None,
+        close_session: bool | None = None,
+        token: str | None = None,
+    ) -> None:
+        rest = dict(_parsed({} if config is None else config))
+        block = Settings(rest, "the configuration").get("remote", {}, Mapping)
+        given: dict[str, Any] = {
+            "address": address,
+            "port": port,
+            "session_id": session_id,
+            "token": token,
+        }
+        given |= {"close_session": close_session}
+        remote = {**block, **{key: value for key, value in given.items() if value is not None}}
+        rest.pop("remote", None)
+        self._connection = Connection(Settings(remote, '"remote"'), rest)
+        facts = self._connection.facts
+        self.config, self.session_id = facts["config"], facts["session_id"]
+        self.ndata, self.batch_size = facts["ndata"], facts["batch_size"]
+        self.axes_info = tuple((name, tuple(map(tuple, axes))) for name, axes in facts["axes_info"])
+        self._resets, self._ended = True, False
+        weakref.finalize(self, self._connection.abandon)
+
+    def __len__(self) -> int:
+        return int(self._connection.facts["length"])
+
+    def reset(self) -> None:
+        self._resets, self._ended = True, False
+
+    def __next__(self) -> Batch:
+        resets, self._resets = self._resets, False
+        if self._ended or (batch := self._connection.next_batch(resets)) is None:
+            self._ended = True
+            raise StopIteration
+        return batch
+
+    def close(self) -> None:
+        """Leave the session. The batch in hand counts as dealt with."""
+        self._connection.close(finished=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._connection.close(finished=kind is None)
+
+
+def _parsed(config: Config) -> Mapping[str, Any]:
+    values: Any = config
     if isinstance(config, str) and config.lstrip().startswith("{"):
         try:
-            return json.loads(config)
+            values = json.loads(config)
         except (ValueError, RecursionError) as error:
             raise InputError(f"the configuration is no JSON: {error}.") from error
-    return read_file(Path(config)) if isinstance(config, str | os.PathLike) else config
+    elif isinstance(config, str | os.PathLike):
+        values = read_file(Path(config))
+    if not isinstance(values, Mapping):
+        raise InputError(f"the configuration must be a dict, not {values!r}.")
+    return values
 
 
 def _augmentation(settings: Settings) -> Augmentation:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -150,6 +151,27 @@ class TableDataset(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {key: values[0] for key, values in self.read_batch(np.array([index])).items()}
+
+    def _as_stored(self, index: int) -> dict[str, Any]:
+        sample = self[index]
+        if self._features.are_pixels:
+            side = math.isqrt(sample["x"].size)
+            return sample | (
+                {"x": sample["x"].reshape(side, side)} if side**2 == sample["x"].size else {}
+            )
+        row, cells = self.table.values[self._rows[[index]]][0], dict[str, Any]()
+        for at in self._features.places:
+            column, value = self.table.columns[at], float(row[at])
+            if column.kind == "text":
+                cells[column.name] = column.words[int(value)] if value >= 0 else ""
+            elif value != value:
+                cells[column.name] = ""
+            else:
+                day = column.kind == "date" and np.datetime64(round(value * 86400), "s")
+                cells[column.name] = (
+                    str(day).removesuffix("T00:00:00") if column.kind == "date" else value
+                )
+        return sample | {"x": cells}
 
     def keys(self) -> list[str]:
         return ["x", "y"]

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from support import ROOT
+from support import ROOT, until
 from trainers import timeless
 
 from mokosh.engine.jobs import Crew, Sharing
@@ -27,14 +27,6 @@ from mokosh.launcher.cluster.access import make_credentials
 SCRIPT = Path(__file__).with_name("cluster_script.py")
 FIXED = ["--deterministic", "--sync-steps", "4"]
 INSIDE, OUTSIDE = "10.213.7.2", "10.213.7.1"
-
-
-def until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.03)
-    return found
 
 
 class Running:

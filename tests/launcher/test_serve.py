@@ -2,22 +2,18 @@ import base64
 import http.client
 import io
 import json
-import os
-import re
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from PIL import Image
-from support import assert_close, in_process
+from support import assert_close, in_process, serving
 
 from mokosh.units import Model
 
@@ -27,21 +23,9 @@ X = np.random.default_rng(0).integers(0, 40, (3, 6, 6, 2))
 TOKEN = "0123456789abcdef"
 
 
-@contextmanager
-def serving(model, *options, **env):
-    command = [sys.executable, "-m", "mokosh.launcher", "serve", model, "--port", "0", *options]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | env, **pipes) as process:
-        try:
-            yield int(re.search(r"127\.0\.0\.1:(\d+)", process.stdout.readline())[1])
-        finally:
-            process.send_signal(signal.SIGTERM)
-        assert (process.communicate()[1], process.returncode) == ("", 0)
-
-
 @pytest.fixture(scope="module")
 def port():
-    with serving(PICTURES, "--max-queue", "20") as port:
+    with serving("serve", PICTURES, "--max-queue", "20") as port:
         yield port
 
 
@@ -185,7 +169,7 @@ def test_a_table_takes_rows_by_name_behind_a_token_and_schemathesis_finds_no_5xx
         {"soil": "chalk", "sown": "2026-03-04", "height": 7},
     ]
     key = {"Authorization": f"Bearer {TOKEN}"}
-    with serving(TABLE, MOKOSH_TOKEN=TOKEN) as port:
+    with serving("serve", TABLE, MOKOSH_TOKEN=TOKEN) as port:
         assert (
             ask(port, {"input": rows})[0]
             == ask(port, path="/health", Authorization="Bearer x")[0]
@@ -207,7 +191,7 @@ def test_several_inputs_go_by_key():
     expected = Model.load(TWO_INPUTS).probabilities(
         {"x": X, "words": [x["words"] for x in samples]}
     )
-    with serving(TWO_INPUTS) as port:
+    with serving("serve", TWO_INPUTS) as port:
         assert_close(ask(port, {"input": samples})[1]["probabilities"], expected, 1e-6)
         assert "from 0 to 4" in ask(port, {"input": [samples[0] | {"words": [5, 0]}]})[1]["error"]
 
@@ -225,7 +209,7 @@ def test_an_ensemble_takes_image_files_bare_or_in_a_form(capsys):
     blue, red = list(files.values())[:2]
     head = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.png"\r\n\r\n'
     form = b"".join(head + data + b"\r\n" for data in (red, blue)) + b"--b--\r\n"
-    with serving("run") as port:
+    with serving("serve", "run") as port:
         assert ask(port, red)[1]["result"] == ["red"]
         assert ask(port, form, Content_Type="multipart/form-data; boundary=b")[1]["result"] == [
             "red",

@@ -15,6 +15,7 @@ from mokosh.engine.storage import State
 from ..monitors import Moment, Monitor
 
 if TYPE_CHECKING:
+    from .metrics import Metrics
     from .stage import Stage
     from .trainer import Trainer
 
@@ -54,6 +55,7 @@ class Conductor(Unit):
         self._rehearsal: list[tuple[str, int, str]] | None = None
         self._in_step: dict[str, Any] = {}
         self._errand: Stage | None = None
+        self._trained_on = self._last_look = (0, 0.0)  # samples, and their summed loss
 
     @property
     def mode(self) -> str | None:
@@ -106,6 +108,7 @@ class Conductor(Unit):
             self.figures[mode] = own
         if mode == "train":
             self.passes += 1
+            self._trained_on = self._with(stage.metrics, sums)
             self.taken[dataset] = self.taken.get(dataset, 0) + int(sums["samples"])
         self._call("after_dataset", mode, dataset, own)
         self.in_pass, self.agenda = False, self.agenda[1:]
@@ -126,6 +129,21 @@ class Conductor(Unit):
             f"the {ACTIVITIES[mode]} {f'loss {names}'.strip()} became NaN or infinite at {where}. "
             f"Try a lower learning rate.{f' The model of epoch {best} is kept.' * (best > 0)}"
         )
+
+    def recent_loss(self) -> float | None:
+        """The mean training loss since the last call."""
+        samples, total = self._trained_on
+        if self.mode == "train" and self._errand is None:
+            metrics, sharer = self.stage().metrics, self._trainer._sharer
+            samples, total = self._with(metrics, sharer.sums if sharer.active else metrics.sums)
+        (before, earlier), self._last_look = self._last_look, (samples, total)
+        return (total - earlier) / (samples - before) if samples > before else None
+
+    def _with(self, metrics: Metrics, sums: Mapping[str, Any]) -> tuple[int, float]:
+        """`_trained_on`, and the sums of one more pass."""
+        own = {k: np.array(x) for k, x in sums.items() if k.endswith(("samples", "loss", "mass"))}
+        samples, (count, total) = int(own.get("samples", 0)), self._trained_on
+        return count + samples, total + (samples and samples * metrics.loss_in(own))
 
     def before_snapshot(self) -> None:
         self.check_loss()

@@ -108,12 +108,8 @@ class Metrics(OpUnit):
     def figures(self, sums: Mapping[str, Host]) -> dict[str, Any]:
         """From the sums of one pass, or of several added up."""
         samples = int(sums["samples"])
-        parts = {
-            loss.name: float(sums[f"{loss.name}/loss"] / (sums[f"{loss.name}/mass"] or 1))
-            for loss, _, _ in self._scores
-        }
-        total = sum(parts[score.loss.name] * score.use.weight for score in self._scores)
-        figures: dict[str, Any] = {"samples": samples, "loss": total}
+        parts = self._losses_in(sums)
+        figures: dict[str, Any] = {"samples": samples, "loss": self.loss_in(sums)}
         if "accuracy" in sums:
             figures["accuracy"] = float(sums["accuracy"] / samples)
         if "rmse" in sums:
@@ -123,6 +119,16 @@ class Metrics(OpUnit):
             if own := under(sums, f"{metric.name}/"):
                 figures |= metric.figures(own)
         return figures
+
+    def loss_in(self, sums: Mapping[str, Host]) -> float:
+        parts = self._losses_in(sums)
+        return sum(parts[score.loss.name] * score.use.weight for score in self._scores)
+
+    def _losses_in(self, sums: Mapping[str, Host]) -> dict[str, float]:
+        return {
+            loss.name: float(sums[f"{loss.name}/loss"] / (sums[f"{loss.name}/mass"] or 1))
+            for loss, _, _ in self._scores
+        }
 
     def _add_usual(self, loss: Loss, outputs: Array) -> None:
         """Accuracy or RMSE, where the first loss suggests one."""

@@ -264,6 +264,12 @@ class Trainer(Workflow):
         self.chain(self._conductor, enter, head, *units, again, head)
         self.chain(units[-1], close, self._head)
 
+    def _reading(self) -> float | None:
+        return self._conductor.recent_loss()
+
+    def _epoch_figures(self) -> Sequence[Mapping[str, Any]]:
+        return self.history
+
     def _steps_done(self) -> int:
         return sum(x.feed.step for x in self._stages.values() if x.setup.mode == "train")
 

@@ -1,0 +1,88 @@
+"""The parts of a run's picture that a notebook and the status page share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..sizes import size_text
+from .charts import Chart, Line, line_chart
+from .flow import flow_chart
+from .markup import Markup, card, duration, number, tag
+
+MOST_CHARTS = 24
+_COUNTS = ("samples", "seconds")
+
+Facts = Mapping[str, Any]
+
+
+def headlines(status: Facts) -> dict[str, str]:
+    running, shown = status["state"] == "running", {}
+    if progress := status["progress"]:
+        shown["Steps"] = f"{progress['done']:,} of {progress['total']:,}"
+        if progress["per_second"]:
+            shown["Steps a second"] = number(progress["per_second"])
+        if running and progress["seconds_left"] is not None:
+            shown["Time left"] = duration(progress["seconds_left"])
+    memory = status["memory"]
+    shown["Time so far" if running else "Time"] = duration(status["seconds"])
+    shown["Memory" if running else "Peak memory"] = size_text(
+        memory["process" if running else "peak"]
+    )
+    if "device" in memory:
+        sizes = size_text(memory["device"]), size_text(memory["device_capacity"])
+        shown["Device memory"] = " of ".join(sizes)
+    return shown
+
+
+def state_badge(state: str) -> Markup:
+    return tag("span", state, class_=f"badge {state}")
+
+
+def summary_card(
+    state: str, status: Facts | None, figures: Mapping[str, str], problems: Sequence[str]
+) -> Markup:
+    device = progress = None
+    if status:
+        figures, device, progress = (
+            {**figures, **headlines(status)},
+            status["device"],
+            status["progress"],
+        )
+        problems = [status["error"], *status["fallbacks"], *problems]
+    tiles = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
+    return tag(
+        "section",
+        tag("p", state_badge(state), " ", tag("span", device, class_="quiet")),
+        tag("dl", tiles, class_="tiles"),
+        progress and tag("progress", value=progress["done"], max=progress["total"] or 1),
+        (tag("p", problem, class_="warning") for problem in problems if problem),
+        class_="card wide",
+        id="summary",
+    )
+
+
+def charts_of(epochs: Sequence[Facts], status: Facts | None) -> list[Chart]:
+    """The live curve, and one chart for each figure that is a number, with a line for each mode."""
+    figures: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    for epoch, modes in enumerate(epochs, 1):
+        epoch, prefix = modes.get("epoch", epoch), f"{modes.get('trainer', '')} ".lstrip()
+        for mode, own in modes.items():
+            for name, value in own.items() if isinstance(own, dict) else ():
+                if type(value) in (int, float) and name not in _COUNTS:
+                    figures.setdefault(prefix + name, {}).setdefault(mode, []).append(
+                        (epoch, value)
+                    )
+    charts = [Chart(name, "epoch", [*map(Line._make, x.items())]) for name, x in figures.items()]
+    if status and len(status["curve"]) > (2 if charts else 0):
+        charts.append(Chart("loss by step", "step", [Line("train", status["curve"])]))
+    return charts[:MOST_CHARTS]
+
+
+def chart_cards(charts: Sequence[Chart], key: str = "charts") -> list[Markup]:
+    """One grid of them, or none."""
+    cards = [card(chart.title, line_chart(chart)) for chart in charts]
+    return [tag("div", cards, class_="charts", id=key)] * bool(cards)
+
+
+def graph_card(graph: Facts) -> Markup:
+    title = "Units, with their device and share of the time"
+    return card(title, flow_chart(graph), key="graph", wide=True)

@@ -1,0 +1,53 @@
+"""Runs side by side."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mokosh.engine import get_path
+from mokosh.engine.results import Record
+from mokosh.engine.storage import to_json
+
+_BOOKKEEPING = {"samples", "seconds", "backend", "fallbacks", "weights_sha256", "epochs"}
+
+Row = dict[str, Any]
+
+
+def table(records: Iterable[Record]) -> list[Row]:
+    """For each run, the settings in which the runs differ, and its best epoch's figures."""
+    runs = list(records)
+    settings = [flattened(run.config | {"seed": run.seed}) for run in runs]
+    keys = dict.fromkeys(key for some in settings for key in some)
+    differing = [key for key in keys if len({to_json(some.get(key)) for some in settings}) > 1]
+    rows = []
+    for run, some in zip(runs, settings, strict=True):
+        row: Row = {"run": run.name, "state": "finished" if run.finished else "unfinished"}
+        own = figures_of(run.results)
+        row |= {f"config/{key}" if key in (*row, *own) else key: some.get(key) for key in differing}
+        rows.append(row | own)
+    return rows
+
+
+def figures_of(results: Mapping[str, Any]) -> Row:
+    epochs, row = results.get("epochs"), {}
+    if isinstance(epochs, list):
+        best = results.get("best_epoch")
+        shown = get_path(epochs, [best - 1 if isinstance(best, int) else -1], {})
+        modes = {mode: get_path(shown, [mode], {}) for mode in ("train", "valid")}
+        row, results = {"epochs done": len(epochs)}, {"best_epoch": best, **modes, **results}
+    return row | {
+        path: value
+        for path, value in flattened(results).items()
+        if isinstance(value, int | float) and path.rpartition("/")[2] not in _BOOKKEEPING
+    }
+
+
+def flattened(tree: Mapping[str, Any], prefix: str = "") -> Row:
+    """A list stays one value."""
+    flat: Row = {}
+    for key, value in tree.items():
+        flat |= (
+            flattened(value, f"{prefix}{key}/")
+            if isinstance(value, dict)
+            else {prefix + key: value}
+        )
+    return flat

@@ -1,0 +1,1 @@
+"""Data for people to look at."""

@@ -1,0 +1,285 @@
+"""The status page, the dashboard, the explorer and the reports, in a real browser."""
+
+import base64
+import http.client
+import io
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+from support import in_process, mokosh, serving, until
+
+from mokosh.engine.status import read_status
+from mokosh.units import Model
+
+SCRIPT = Path(__file__).with_name("watched_script.py")
+OWN = runpy.run_path(str(SCRIPT))
+HOSTILE, TOKEN = OWN["HOSTILE"], "0123456789abcdef"
+QUIET = [
+    *("--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"),
+    *("--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"),
+]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (program := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """Nothing may be fetched from elsewhere, no script may fail, and no text may become markup."""
+    page, trouble = browser.new_page(), []
+    page.on("pageerror", trouble.append)
+    own = ("http://127.0.0.1:", "data:", "file:")
+    page.on("request", lambda x: x.url.startswith(own) or trouble.append(x.url))
+    yield page
+    assert not trouble and page.locator("img").count() == 0
+    page.close()
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    for name, options in ((HOSTILE, []), ("search", ["--optimize", 3, "--no-prune"])):
+        done = mokosh("run", SCRIPT, "--out", root / name, *options)
+        assert done.returncode == 0, done.stderr
+    return root
+
+
+def get(port, path, **headers):
+    line = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+    line.request("GET", path, headers=headers)
+    response = line.getresponse()
+    found = response.status, response.read()
+    line.close()
+    return found
+
+
+def started(*options):
+    command = [sys.executable, "-m", "mokosh.launcher", "run", SCRIPT, "holds=true", "--out", "run"]
+    return subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True)
+
+
+def test_a_live_run_is_watched_to_its_end(page):
+    with started("--web-status", "--web-port", "0") as process:
+        try:
+            page.goto(next(x for x in process.stdout if "status page" in x).split()[-1])
+            summary, loss = page.locator("#summary"), page.locator("#charts .card").first
+            expect(summary).to_contain_text("6 of 15")
+            expect(summary.locator(".badge")).to_have_text("running")
+            expect(loss.locator("circle")).to_have_count(4)
+            expect(page.locator("#confusion")).to_contain_text("on 50 validation samples")
+            expect(page.locator("#graph g", has_text="Dense").first).to_contain_text("numpy")
+            expect(page.locator("#log")).to_contain_text(HOSTILE)
+        finally:
+            Path("go").touch()
+        expect(summary.locator(".badge")).to_have_text("finished")
+        expect(loss.locator("circle")).to_have_count(10)
+        assert process.wait(60) == 0
+    results = json.loads(Path("run/result.json").read_text())
+    expect(summary).to_contain_text(f"{results['test']['accuracy']:.2%}")
+    expect(page.locator("#notice")).to_contain_text("The server is gone")
+
+
+def test_a_killed_run_is_lost_and_goes_on_with_its_curve(capsys):
+    with started("--snapshot-epochs", "1") as process:
+        until(lambda: (x := read_status(Path("run"))) and x["progress"]["done"] == 6)
+        assert read_status(Path("run"))["state"] == "running"
+        process.kill()
+    before = read_status(Path("run"))
+    assert before["state"] == "lost" and before["curve"]
+    assert in_process(capsys, "run", SCRIPT, "--out", "run", "--resume")[0] == 0
+    after = read_status(Path("run"))
+    assert after["state"] == "finished" and after["curve"][0] == before["curve"][0]
+
+
+def test_the_review_is_of_the_saved_model(runs):
+    review = json.loads((runs / HOSTILE / "review.json").read_text())
+    scenes, model = OWN["Scenes"](), Model.load(runs / HOSTILE)
+    samples = [scenes[at] for at in range(90, 140)]
+    chances = model.probabilities(np.array([x["x"] for x in samples]))
+    truths, counts = [model.classes.index(x["y"]) for x in samples], np.zeros((3, 3), int)
+    np.add.at(counts, (truths, chances.argmax(1)), 1)
+    assert review["confusion"] == counts.tolist() and 0 < np.trace(counts) < 50
+    worst = review["mistakes"][0]
+    assert worst["sample"] == 90 + chances[range(50), truths].argmin()
+    assert base64.b64decode(worst["input"]["value"]) == scenes[worst["sample"]]["x"].tobytes()
+
+
+def test_the_dashboard_compares_runs_and_trials_on_any_screen(page, runs):
+    with serving("dashboard", runs) as port:
+        page.goto(f"http://127.0.0.1:{port}/")
+        page.get_by_role("link", name="search").click()
+        legend = page.locator("#compared .legend").first.locator("span")
+        expect(legend).to_have_count(3)
+        page.get_by_role("checkbox").nth(1).uncheck()
+        expect(legend).to_have_text([re.compile("0001"), re.compile("0003")])
+        page.get_by_role("link", name="search/trials/0002").click()
+        expect(page.locator("#settings")).to_contain_text("lr")
+        page.get_by_role("link", name="All runs").click()
+        page.get_by_role("link", name=HOSTILE).click()
+        expect(page.locator("h1")).to_have_text(HOSTILE)
+        expect(page.locator("#mistakes")).to_contain_text(HOSTILE)
+
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        shades = []
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            shades.append(np.mean(Image.open(io.BytesIO(page.screenshot())).convert("L")))
+        assert shades[0] > 200 and shades[1] < 60
+
+
+def test_json_guards_and_damaged_runs(runs):
+    shutil.copytree(runs, "runs")
+    for name, text in (("status.json", "{"), ("review.json", '{"format": "review", "version": 1}')):
+        shutil.copytree(runs / HOSTILE, f"runs/bad-{name}")
+        Path(f"runs/bad-{name}/{name}").write_text(text)
+    Path("runs/broken").mkdir()
+    Path("runs/broken/run.json").write_text("[]")
+    shutil.copytree(runs / HOSTILE, "outside")
+    with serving("dashboard", "runs", MOKOSH_TOKEN=TOKEN) as port:
+        password = base64.b64encode(f"any:{TOKEN}".encode()).decode()
+        ours = {"Authorization": f"Bearer {TOKEN}"}
+        assert get(port, "/")[0] == get(port, "/runs.json", Authorization="Basic ?")[0] == 401
+        assert get(port, "/", Authorization=f"Basic {password}")[0] == 200
+        assert get(port, "/", Host="example.invalid", **ours)[0] == 403
+        assert get(port, "/", Origin="http://example.invalid", **ours)[0] == 403
+        rows = json.loads(get(port, "/runs.json", **ours)[1])["runs"]
+        assert {x["run"]: x["state"] for x in rows}.items() >= {
+            "search": "finished",
+            "broken": "damaged",
+        }.items()
+        facts = json.loads(get(port, "/run.json?name=bad-status.json", **ours)[1])
+        assert len(facts["epochs"]) == 5 and "status.json is damaged" in facts["problems"][0]
+        assert get(port, "/run?name=bad-review.json", **ours)[0] == 422
+        for name in (
+            "../outside",
+            Path("outside").absolute(),
+            "search/../../outside",
+            "%00",
+            "%ff",
+        ):
+            assert get(port, f"/run.json?name={name}", **ours)[0] == 404
+
+
+def pixels_of(picture):
+    data = base64.b64decode(picture.locator("image").get_attribute("href").partition(",")[2])
+    return np.asarray(Image.open(io.BytesIO(data)))
+
+
+def test_the_explorer_filters_pages_and_shows_each_kind_before_and_after(page):
+    with serving("explore", SCRIPT, "flips=true") as port:
+        page.goto(f"http://127.0.0.1:{port}/")
+        samples = page.locator(".sample")
+        first, x = samples.first, OWN["Scenes"]()[0]["x"]
+        before, after = first.get_by_label("x: image").all()
+        assert (pixels_of(before) == x).all() and (pixels_of(after) == x[:, ::-1]).all()
+        assert [float(x.locator("rect").get_attribute("x")) for x in (before, after)] == [0, 8]
+        masks = [pixels_of(x) for x in first.get_by_label("mask: mask").all()]
+        assert (masks[0] == masks[1][:, ::-1]).all() and len(np.unique(masks[0][..., 0])) == 2
+        expect(first.get_by_label("pulse: series").first).to_be_visible()
+        expect(first.locator(".prose")).to_have_text(HOSTILE)
+
+        page.get_by_role("link", name="Next").click()
+        expect(first).to_contain_text("#24, train")
+        page.get_by_label("Split").select_option("test")
+        expect(samples).to_have_count(10)
+        page.get_by_label("Class").select_option(label="dog")
+        expect(samples.locator("figcaption")).to_have_text(
+            [f"#{at}, test · dog" for at in (143, 146, 149)]
+        )
+        assert [get(port, f"/?{x}")[0] for x in ("page=x", "class=3", "split=y", "page=99")] == [
+            400,
+            422,
+            422,
+            200,
+        ]
+
+
+def test_the_explorer_shows_a_tables_cells_and_a_damaged_image(page):
+    Path("t.csv").write_text(
+        "size,soil,day,kind\n" + "1.5,<b>clay,2026-01-31,a\n,sand,2026-02-01,b\n2,sand,,a\n" * 4
+    )
+    with serving("explore", "t.csv") as port:
+        page.goto(f"http://127.0.0.1:{port}/")
+        cells = page.locator(".sample").first.locator("td")
+        expect(cells).to_have_text(["size", "1.5", "soil", "<b>clay", "day", "2026-01-31"])
+    for name in ("a", "b"):
+        Path("images", name).mkdir(parents=True)
+    Image.new("RGB", (9, 9)).save("images/a/1.png")
+    Path("images/b/<i>.png").write_text("no image")
+    with serving("explore", "images") as port:
+        page.goto(f"http://127.0.0.1:{port}/")
+        expect(page.locator(".warning")).to_contain_text("<i>.png is damaged")
+
+
+def test_a_report_stands_alone(page, runs, capsys):
+    status, out, _ = in_process(capsys, "report", runs / HOSTILE, "r.html", "--plots", "plots")
+    assert status == 0 and {"r.html", "plots/loss.png", "plots/confusion.png"} <= {*out.split()}
+    assert Image.open("plots/mistakes.png").width > 400
+    page.goto(Path("r.html").absolute().as_uri())
+    expect(page.locator("#mistakes")).to_contain_text(HOSTILE)
+    assert page.locator("script, a").count() == 0 and page.locator("#charts svg").count() >= 2
+
+
+def test_a_report_in_markdown_and_bad_requests_for_one(runs, capsys):
+    assert in_process(capsys, "report", runs / HOSTILE, "r.md")[0] == 0
+    text = Path("r.md").read_text()
+    prose = "\n".join(x for x in text.splitlines() if not x.startswith("    "))
+    assert r"\<img" in prose and not re.search(r"(?<!\\)[<$*]", prose)
+    assert "[plot0]: data:image/png;base64,iVBOR" in text and "## Epochs" in text
+    assert in_process(capsys, "report", runs / "search", "s.md")[0] == 0
+    assert "trials/0003" in Path("s.md").read_text()
+    old = Path(__file__).parent.parent / "units/run-v2"
+    assert in_process(capsys, "report", old, "old.html")[0] == 0
+    for words, message in (
+        ([".", "r.html"], "holds no run"),
+        ([old, "r.pdf"], "must end in"),
+        ([old, "r.md", "--matplotlib-backend", "nothing"], "cannot use the backend"),
+    ):
+        status, _, error = in_process(capsys, "report", *words)
+        assert status == 2 and message in error
+
+
+def test_a_summary_of_data_in_markdown(capsys):
+    Path("t.csv").write_text("size,kind\n" + "1,a|b\n2,<c>\n3,<c>\n" * 3)
+    status, out, _ = in_process(capsys, "explore", "t.csv", "--markdown")
+    assert status == 0 and "| train | 9 |" in out
+    assert r"| a\|b | 3 |" in out and r"| \<c\> | 6 |" in out
+
+
+@pytest.mark.parametrize("command", [["dashboard", "."], ["explore", "x"], ["serve-data", "."]])
+def test_off_loopback_no_server_starts_without_a_token(command, capsys, monkeypatch):
+    monkeypatch.delenv("MOKOSH_TOKEN", raising=False)
+    status, _, error = in_process(capsys, *command, "--host", "0.0.0.0")
+    assert status == 2 and "needs a token" in error
+
+
+@pytest.mark.parametrize(("lines", "status"), [("open('go', 'w'); run.result()", 0), ("", 130)])
+def test_interactive(lines, status):
+    look = "print('shape', workflow.layers[0].parameters['weights'].mem.shape, run.done)"
+    words = [
+        "run",
+        SCRIPT,
+        "holds=true" if lines else "epochs=1000000",
+        "--out",
+        "run",
+        "--interactive",
+    ]
+    done = mokosh(*words, input=f"{look}\n{lines}\n")
+    assert done.returncode == status and "shape (432, 3) False" in done.stdout
+    assert Path("run/result.json").exists() == (not status) and any(Path("run/snapshots").iterdir())
