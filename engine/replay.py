@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from .device import Device
+from .device import Device, Launch
 
 if TYPE_CHECKING:
     from .plan import Part, Plan
@@ -50,10 +50,15 @@ class Replay:
     def seconds(self) -> defaultdict[object, float]:
         """The time so far, by the owner of each launch."""
         total = self._earlier_seconds.copy()
+        for launch, _, spent in self.measurements():
+            total[launch.owner] += spent
+        return total
+
+    def measurements(self) -> Iterator[tuple[Launch, int, float]]:
+        """Each launch, with its calls and its seconds on the present tapes."""
         for stretch in self._stretches or ():
             for launch, spent in zip(stretch.launches, stretch.tape.seconds(), strict=True):
-                total[launch.owner] += spent
-        return total
+                yield launch, stretch.trips, spent
 
     def release(self) -> None:
         self._earlier_seconds, self._stretches = self.seconds(), None
@@ -75,7 +80,7 @@ class _Stretch:
             for storage in self._operands:
                 storage.place(self._device)
         self._buffers = {storage: storage.buffer for storage in self._operands}
-        self.tape = self._device.record(self.launches)
+        self.tape, self.trips = self._device.record(self.launches), 0
 
     def run(self, times: int) -> None:
         if self._device.shares_host_memory:
@@ -83,6 +88,7 @@ class _Stretch:
         else:
             self._on_device()
         self.tape.run(times)
+        self.trips += times
 
     def _on_host(self) -> None:
         for storage in self._operands:

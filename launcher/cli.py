@@ -192,6 +192,7 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--web-status", action="store_true", help="serve a live page of the run")
     add("--workflow-graph", metavar="FILE", help="write the graph there for Graphviz, then run")
     add("--timings", action="store_true", help="print each unit's time at the end")
+    add("--profile", action="store_true", help="and each kernel's, beside the machine's limit")
     _add_server_options(parser, None, "web-")
 
     add = parser.add_argument_group("search and ensembles").add_argument

@@ -1,12 +1,15 @@
-"""Runs side by side."""
+"""Runs side by side, and tables for a terminal."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mokosh.engine import get_path
 from mokosh.engine.results import Record
 from mokosh.engine.storage import to_json
 
+from .logs import printable
+
+WIDEST_CELL = 40  # on a terminal
 _BOOKKEEPING = {"samples", "seconds", "backend", "fallbacks", "weights_sha256", "epochs"}
 
 Row = dict[str, Any]
@@ -51,3 +54,13 @@ def flattened(tree: Mapping[str, Any], prefix: str = "") -> Row:
             else {prefix + key: value}
         )
     return flat
+
+
+def aligned(lines: Sequence[Sequence[str]]) -> str:
+    def shown(text: str) -> str:
+        text = printable(" ".join(text.split()))
+        return text if len(text) <= WIDEST_CELL else f"...{text[3 - WIDEST_CELL :]}"
+
+    cells = [[*map(shown, line)] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

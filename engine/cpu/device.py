@@ -101,7 +101,8 @@ class NumpyDevice(Device):
         launches = []
         for kernel in kernels:
             address = load_function(kernel.text(), kernel.name, self.target)
-            code = Native(address, kernel.pieces, kernel.scratch_bytes)
+            work = kernel.multiply_adds, kernel.traffic
+            code = Native(address, kernel.pieces, kernel.scratch_bytes, None, *work)
             launches.append(Launch(kernel.name, kernel.arrays, code, op.owner))
         return launches
 

@@ -209,6 +209,11 @@ class Pointer:
         value, address = value.cast(self._stored), (self + offset).name
         self.kernel.line(f"store {value}, ptr {address}, align {self.dtype.itemsize}")
 
+    def or_else(self, condition: Value, other: Pointer) -> Pointer:
+        """This address if the condition holds, and else the other."""
+        text = f"select {condition}, ptr {self.name}, ptr {other.name}"
+        return Pointer(self.kernel, self.kernel.assign(text), self.dtype)
+
     def prefetch(self, offset: Index = 0) -> None:
         args = [f"ptr {(self + offset).name}", "i32 0", "i32 3", "i32 1"]
         self.kernel.line(self.kernel.call("void", "llvm.prefetch.p0", args))
@@ -237,6 +242,7 @@ class Kernel:
     Attributes:
         arrays: Those whose addresses the function expects, in order.
         scratch_bytes: How much it uses of the memory that each thread has to itself.
+        multiply_adds: Those of its products, where one in float64 counts as two.
     """
 
     def __init__(self, name: str, shape: Sequence[int], target: Target, pieces: int = 1) -> None:
@@ -244,12 +250,17 @@ class Kernel:
         self.target, self.pieces = target, pieces
         self.piece: Index = Value(self, "%piece", INDEX, 0) if pieces > 1 else 0
         self.arrays: list[Array] = []
-        self.scratch_bytes = 0
+        self.scratch_bytes = self.multiply_adds = 0
         self._addresses: dict[Storage, str] = {}
         self._entry: list[str] = []
         self._body: list[str] = []
         self._declarations: dict[str, None] = {}
         self._count = 0
+
+    @property
+    def traffic(self) -> int:
+        """The least bytes that it moves. Of pinned data, it gathers only a few rows."""
+        return sum(array.nbytes for array in self.arrays if not array.storage.pinned)
 
     def line(self, text: str) -> None:
         self._body.append(text)

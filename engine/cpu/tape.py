@@ -27,6 +27,8 @@ class Native:
     pieces: int = 1
     scratch_bytes: int = 0
     check: Callable[[], None] | None = None
+    multiply_adds: int = 0
+    traffic: int = 0  # bytes
 
 
 class CpuTape(Tape):

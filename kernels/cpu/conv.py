@@ -17,8 +17,10 @@ from ..expr import Formula
 from ..window import Window
 from .canvas import Canvas
 from .nest import sum_partials
+from .panels import packed_panels, panels, whole_vectors
 from .pointwise import Grid
-from .tile import Tile, best_panel, best_rows, pack
+from .tile import Tile, best_panel, best_rows
+from .winograd import Winograd
 
 SHORT_FILTER = 36  # up to this many weights, a filter's rows are tiled as one, across their ends
 
@@ -28,33 +30,22 @@ def _kernel(
 ) -> Kernel:
     products = math.prod((*window.output(filters), *window.size, window.images[3]))
     pieces = target.pieces(products / (2 * target.lanes(like.dtype)), window.images[0], spare=spare)
-    return Kernel(name, (*window.images, *window.size, filters), target, pieces)
+    k = Kernel(name, (*window.images, *window.size, filters), target, pieces)
+    k.multiply_adds = products * like.dtype.itemsize // 4
+    return k
 
 
-def _panels(k: Kernel, like: Array, rows: int, columns: int) -> Iterator[tuple[Index, int, int]]:
-    """Each panel's first column, its width, and the tile height that suits it."""
-    lanes = k.target.lanes(like.dtype)
-    for column, width in k.tiles(columns, best_panel(k.target, rows, columns, lanes)[1]):
-        yield column, width, best_rows(k.target, rows, ceil_div(width, lanes))[1]
-
-
-def _whole_vectors(target: Target, like: Array, count: int) -> int:
-    return round_up(count, target.lanes(like.dtype))
-
-
-def _packed(
-    target: Target, weights: Array, rows: int, shape: tuple[int, int, int], strides: tuple[int, int]
-) -> tuple[Kernel, Array]:
-    """Pack `shape` = (matrices, depth, columns) into the panels that `_panels` gives."""
-    matrices, depth, columns = shape
-    packed = result((matrices, _whole_vectors(target, weights, columns) * depth), weights.dtype)
-    k = Kernel("pack", shape, target, target.pieces(weights.size / 2, matrices))
-    for matrix in k.loop(*k.share(matrices)):
-        for column, width, _ in _panels(k, weights, rows, columns):
-            panel = k.pointer(packed) + matrix * packed.shape[1] + column * depth
-            source = k.pointer(weights) + matrix * (depth * columns) + column * strides[1]
-            pack(k, panel, _whole_vectors(target, weights, width), source, strides, depth, width)
-    return k, packed
+def _quicker(
+    target: Target, direct: Window, window: Window, filters: int, like: Array, *, by_weights: bool = False
+) -> Winograd | None:
+    """The best of Winograd's ways to slide `window`, if it beats the `direct` convolution."""
+    ways = Winograd.ways(target, window, filters, like)
+    best = min(ways, key=lambda way: way.cycles(by_weights=by_weights), default=None)
+    pixels, depth = math.prod(direct.output(1)), math.prod(direct.size) * window.images[3]
+    cycles = pixels * depth * best_panel(target, 60, filters, target.lanes(like.dtype))[0] / 60
+    import os
+    if f:=os.environ.get("WINO"): return next((w for w in ways if w.n==int(f)),None)
+    return best if best and best.cycles(by_weights=by_weights) < cycles else None
 
 
 def forward(
@@ -62,17 +53,19 @@ def forward(
 ) -> list[Kernel]:
     """A tile is neighbouring pixels of an output row, by filters."""
     size, _, channels, filters = weights.shape
+    if way := _quicker(target, window, window, filters, x):
+        return way.forward("winograd", x, weights, formula)
     span, (height, length) = weights.shape[1] * channels, window.steps
-    packing, packed = _packed(target, weights, length, (1, size * span, filters), (filters, 1))
+    packing, packed = packed_panels(target, weights, length, (1, size * span, filters), (filters, 1))
     k = _kernel("conv", target, window, filters, x, spare=8)
     canvas, grid, pixel = Canvas(k, window, x), Grid(k, formula), window.stride[1] * channels
     canvas.draw_border()
     for sample in k.loop(*k.share(x.shape[0])):
         image = canvas.show(x, sample)
-        for column, width, rows in _panels(k, x, length, filters):
+        for column, width, rows in panels(k, x, length, filters):
             panel, pitch = (
                 k.pointer(packed) + column * (size * span),
-                _whole_vectors(target, x, width),
+                whole_vectors(target, x, width),
             )
             for y in k.loop(0, height):
                 for first, count in k.tiles(length, rows):
@@ -96,8 +89,12 @@ def by_input(
     A tile is pixels of an output column, whose spans never overlap, by a part of the span.
     """
     size, _, channels, filters = weights.shape
+    rest = (window.size[0] - 1 - window.padding[0], window.size[1] - 1 - window.padding[1])
+    backwards = Window(gradient.shape, window.size, window.stride, rest)
+    if way := _quicker(target, window, backwards, channels, gradient):
+        return way.forward("winograd_by_input", gradient, weights, formula, flipped=True)
     span, (height, length) = weights.shape[1] * channels, window.steps
-    packing, packed = _packed(target, weights, height, (size, filters, span), (1, filters))
+    packing, packed = packed_panels(target, weights, height, (size, filters, span), (1, filters))
     k = _kernel("conv_by_input", target, window, filters, gradient, spare=8)
     canvas = Canvas(k, window, gradient)
     down, pixel = window.stride[0] * canvas.pitch, window.stride[1] * channels
@@ -105,9 +102,9 @@ def by_input(
         canvas.fill()
         image = k.pointer(gradient) + sample * (height * length * filters)
         for i in k.loop(0, size):
-            for column, width, rows in _panels(k, gradient, height, span):
+            for column, width, rows in panels(k, gradient, height, span):
                 panel = k.pointer(packed) + i * packed.shape[1] + column * filters
-                pitch = _whole_vectors(target, gradient, width)
+                pitch = whole_vectors(target, gradient, width)
                 for first, count in k.tiles(height, rows):
                     offsets = [r * length * filters for r in range(count)]
                     for x in k.loop(0, length):
@@ -126,6 +123,8 @@ def by_weights(
 ) -> list[Kernel]:
     """A tile is weights of one filter, by filters. Each piece sums its own samples."""
     size, across, channels, filters = shape = formula[0][0].shape
+    if way := _quicker(target, window, window, filters, x, by_weights=True):
+        return way.by_weights(x, gradient, formula)
     span, (height, length) = across * channels, window.steps
     k = _kernel("conv_by_weights", target, window, filters, x, spare=1)
     partials = result((k.pieces, *shape), x.dtype)
@@ -154,7 +153,7 @@ def by_weights(
         image = canvas.show(x, sample)
         outputs = k.pointer(gradient) + sample * (height * length * filters)
         for top in k.loop(0, height, band):
-            for column, width, rows in _panels(k, x, size * span if short else span, filters):
+            for column, width, rows in panels(k, x, size * span if short else span, filters):
                 for first, corner, offsets in weight_tiles(rows):
                     tile = Tile(k, x.dtype, len(offsets), width)
                     for y in k.loop(top, k.least(top + band, height)):

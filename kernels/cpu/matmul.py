@@ -102,6 +102,7 @@ class _Product:
     def kernels(self) -> list[Kernel]:
         pieces = self.m_cuts * self.n_cuts * self.depth_cuts
         self.k = k = Kernel("matmul", (self.m, self.n, self.depth), self.target, pieces)
+        k.multiply_adds = self.m * self.n * self.depth * self.a.dtype.itemsize // 4
         self.grid = Grid(k, self.formula)
         self.partials = result((self.depth_cuts, self.m, self.n), self.a.dtype)
         self.packed = k.scratch(self.packs_b * self.group * self.chunk * self.width, self.a.dtype)

@@ -17,6 +17,7 @@ from ..interactive import run_at_prompt
 from ..logs import Logs, logging_to_terminal
 from ..mongo import MongoLog
 from ..planning import workflow_for
+from ..profile import profile_of
 from ..progress import showing_progress
 from ..recipes import Recipe, recipe_for
 from ..review import reviewing
@@ -137,6 +138,8 @@ def _run(args: Namespace, logs: Logs, recipe: Recipe) -> None:
     if args.timings:
         for unit, (runs, seconds) in workflow.timings().items():
             print(f"{unit:<32} {runs:>10,} runs {seconds:>10.3f} s")
+    if args.profile:
+        print(profile_of(workflow))
 
 
 def _tested_config(args: Namespace) -> dict[str, Any]:

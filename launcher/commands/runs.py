@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,9 @@ from mokosh.engine.errors import suggest
 from mokosh.engine.results import run_folders
 from mokosh.engine.storage import to_json
 
-from ..comparison import table
-from ..logs import logging_to_terminal, printable
+from ..comparison import aligned, table
+from ..logs import logging_to_terminal
 from ..spreadsheets import as_text
-
-WIDEST_CELL = 40  # on a terminal
 
 
 def execute(args: Namespace) -> None:
@@ -44,7 +42,7 @@ def execute(args: Namespace) -> None:
         writer.writerows(map(as_text, line) for line in (columns, *cells))
     else:
         print(
-            _aligned([columns, *([_cell(row.get(key), ".4g") for key in columns] for row in rows)])
+            aligned([columns, *([_cell(row.get(key), ".4g") for key in columns] for row in rows)])
         )
 
 
@@ -75,13 +73,3 @@ def _cell(value: Any, precision: str) -> str:
     if isinstance(value, float):
         return format(value, precision)
     return "" if value is None else value if isinstance(value, str) else to_json(value)
-
-
-def _aligned(lines: Sequence[Sequence[str]]) -> str:
-    def shown(text: str) -> str:
-        text = printable(" ".join(text.split()))
-        return text if len(text) <= WIDEST_CELL else f"...{text[3 - WIDEST_CELL :]}"
-
-    cells = [[*map(shown, line)] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)

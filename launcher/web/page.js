@@ -1,7 +1,7 @@
 "use strict";
 // The server draws everything. This sends a form when it changes, and keeps a live page fresh.
 
-const SECONDS = 2;
+const SECONDS = 3;
 const main = document.querySelector("main");
 const notice = document.getElementById("notice");
 let known = [];

@@ -20,7 +20,7 @@ from .access import Access, Refusal
 from .server import Request
 from .site import PORT, Site
 
-LINGER_SECONDS = 3.0  # an open page asks every two
+LINGER_SECONDS = 4.0  # an open page asks every three
 
 
 class Dashboard(Site):

@@ -1,0 +1,39 @@
+"""A convolution's weights, cut into panels as wide as the register tile."""
+
+from collections.abc import Iterator
+
+from mokosh.engine import Array
+from mokosh.engine.cpu.ir import Index, Kernel
+from mokosh.engine.cpu.target import Target
+from mokosh.engine.graph import result
+from mokosh.engine.integers import ceil_div, round_up
+
+from .tile import best_panel, best_rows, pack
+
+
+def panels(k: Kernel, like: Array, rows: int, columns: int) -> Iterator[tuple[Index, int, int]]:
+    """Each panel's first column, its width, and the tile height that suits it."""
+    lanes = k.target.lanes(like.dtype)
+    for column, width in k.tiles(columns, best_panel(k.target, rows, columns, lanes)[1]):
+        yield column, width, best_rows(k.target, rows, ceil_div(width, lanes))[1]
+
+
+def whole_vectors(target: Target, like: Array, count: int) -> int:
+    return round_up(count, target.lanes(like.dtype))
+
+
+def packed_panels(
+    target: Target, weights: Array, rows: int, shape: tuple[int, int, int], strides: tuple[int, int]
+) -> tuple[Kernel, Array]:
+    """Pack `shape` = (matrices, depth, columns) into the panels that `panels` gives."""
+    matrices, depth, columns = shape
+    packed = result((matrices, whole_vectors(target, weights, columns) * depth), weights.dtype)
+    k = Kernel("pack", shape, target, target.pieces(weights.size / 2, matrices))
+    for matrix in k.loop(*k.share(matrices)):
+        for column, width, _ in panels(k, weights, rows, columns):
+            panel = k.pointer(packed) + matrix * packed.shape[1] + column * depth
+            source = k.pointer(weights) + matrix * (depth * columns) + column * strides[1]
+            pack(k, panel, whole_vectors(target, weights, width), source, strides, depth, width)
+    return k, packed
+
+
