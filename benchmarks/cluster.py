@@ -69,7 +69,7 @@ def ddp_rank(rank, count, meeting, steps=400):
     distributed.init_process_group("gloo", f"file://{meeting}", world_size=count, rank=rank)
     batch, layers = NETS["lenet"]
     rng = np.random.default_rng(rank)
-    x, y = rng.standard_normal((peers.N, 28, 28, 1), np.float32), rng.integers(0, 10, peers.N)
+    x, y = peers.samples(peers.SHAPE)
     solver, loss = peers.torch_parts(layers, x, y, wrap=torch.nn.parallel.DistributedDataParallel)
     for step, picks in enumerate(torch.from_numpy(rng.integers(peers.N, size=(20 + steps, batch)))):
         if step == 20:

@@ -7,12 +7,12 @@ bfloat16 and keep float32 weights, as Mokosh does.
 import peers
 
 
-def torch_step(batch, layers, x, y, mixed, *, graphed, device="cuda"):
+def torch_step(batch, layers, x, y, mixed, *, graphed, solver="sgd", device="cuda"):
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    solver, loss = peers.torch_parts(layers, x, y, device)
+    solver, loss = peers.torch_parts(layers, x, y, device, solver=solver)
 
     def step(indices):
         with torch.autocast(device, torch.bfloat16, enabled=mixed, cache_enabled=not graphed):
@@ -53,18 +53,18 @@ def _graph(torch, batch, solver, eager, step):
     return replay
 
 
-def jax_step(batch, layers, x, y, mixed, *, scanned, device="gpu"):
+def jax_step(batch, layers, x, y, mixed, *, scanned, solver="sgd", device="gpu"):
     import jax
 
     if jax.default_backend() != device:
         raise SystemExit("JAX sees no GPU. Install it with its CUDA extra.")
     jax.config.update("jax_default_matmul_precision", "bfloat16" if mixed else "float32")
-    return peers.jax_step(batch, layers, x, y, scanned, "bfloat16" if mixed else "float32")
+    return peers.jax_step(batch, layers, x, y, scanned, "bfloat16" if mixed else "float32", solver)
 
 
 PEERS = {
-    "torch": lambda *a: torch_step(*a, graphed=False),
-    "torch-graph": lambda *a: torch_step(*a, graphed=True),
-    "jax": lambda *a: jax_step(*a, scanned=False),
-    "jax-scan": lambda *a: jax_step(*a, scanned=True),
+    "torch": lambda *a, **k: torch_step(*a, graphed=False, **k),
+    "torch-graph": lambda *a, **k: torch_step(*a, graphed=True, **k),
+    "jax": lambda *a, **k: jax_step(*a, scanned=False, **k),
+    "jax-scan": lambda *a, **k: jax_step(*a, scanned=True, **k),
 }

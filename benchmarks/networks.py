@@ -5,7 +5,6 @@ over rounds of our speed divided by that of the fastest peer in the same round.
 """
 
 import argparse
-import ast
 import os
 import statistics
 import subprocess
@@ -17,8 +16,11 @@ from pathlib import Path
 import gpu_peers
 import numpy as np
 import peers
+from random_networks import random_network
 
-TARGETS = {"mlp": 1.4, "wide": 1.0, "lenet": 1.4, "vgg": 1.0}
+TARGETS = {"mlp": 1.75, "wide": 1.25, "lenet": 2.0, "vgg": 1.75}
+WIDE_SHARE = 0.85  # of the limit, which will do for `wide` too
+RANDOM_MEAN, RANDOM_LEAST = 1.25, 0.9
 GPU_TARGET, GPU_MLP_OVER_EAGER = 1.0, 5.0
 HOPELESS = 5  # a peer this many times slower than another is timed once: its turns take minutes
 SETTLE_SECONDS = 0.25  # long enough for the last contender's threads to stop spinning
@@ -30,13 +32,13 @@ def field(backend):
 
 def serve(net, contender, backend, precision):
     """Answer each line on stdin with one turn's samples per second."""
-    batch, layers = peers.NETS.get(net) or ast.literal_eval(net)
-    rng = np.random.default_rng(0)
-    x, y = rng.standard_normal((peers.N, 28, 28, 1), np.float32), rng.integers(0, 10, peers.N)
-    work, rivals = 2e10 if backend == "numpy" else 2e12, field(backend)
-    steps = max(3, min(peers.N // batch, int(work / peers.flops(layers) / batch)))
+    batch, layers, solver, shape = peers.network(net)
+    rng, (x, y), rivals = np.random.default_rng(0), peers.samples(shape), field(backend)
+    work = (2e10 if net in peers.NETS else 3e9) * (1 if backend == "numpy" else 100)
+    steps = max(3, min(peers.N // batch, 1000, int(work / peers.flops(layers, shape) / batch)))
     if contender in rivals:
-        run = rivals[contender](batch, layers, x, y, *[precision == "mixed"] * (backend != "numpy"))
+        mixed = [precision == "mixed"] * (backend != "numpy")
+        run = rivals[contender](batch, layers, x, y, *mixed, solver=solver)
     else:
         import ours
 
@@ -44,7 +46,7 @@ def serve(net, contender, backend, precision):
 
         plain = contender == "mokosh-numpy"
         device = NumpyDevice(numba=False) if plain else open_device(backend, precision=precision)
-        turn = ours.trainer_slice(batch, layers, x, y, steps, backend=device)
+        turn = ours.trainer_slice(batch, layers, x, y, steps, solver=solver, backend=device)
     for _ in sys.stdin:
         order = rng.permutation(peers.N)[: steps * batch].reshape(steps, batch)
         start = time.perf_counter()
@@ -64,14 +66,18 @@ def race(net, contenders, rounds, limit, options):
     def turn(name):
         time.sleep(SETTLE_SECONDS)
         print(file=workers[name].stdin, flush=True)
-        answer = workers[name].stdout.readline()
-        if not answer:
+        return answer(name)
+
+    def answer(name):
+        if not (line := workers[name].stdout.readline()):
             sys.exit(f"{name} failed on {net}. The peers need `pip install '.[peers]'`.")
-        return float(answer)
+        return float(line)
 
     try:
-        for name in contenders:  # compiling and warming up
-            turn(name)
+        for worker in workers.values():  # compiling and warming up, all at once
+            print(file=worker.stdin, flush=True)
+        for name in contenders:
+            answer(name)
         first = {name: turn(name) for name in contenders}
         best = max(first[name] for name in contenders[1:])
         hopeless = [name for name in contenders[1:] if first[name] * HOPELESS < best]
@@ -97,6 +103,7 @@ def build_limit(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nets", nargs="*", default=list(peers.NETS), help="names or literals")
+    parser.add_argument("--random", type=int, metavar="N", help="N seeded random ones instead")
     parser.add_argument("--peers", nargs="+", choices=list(peers.PEERS | gpu_peers.PEERS))
     parser.add_argument("--backend", default="numpy", choices=["numpy", "opencl", "cuda"])
     parser.add_argument("--precision", default="float32", choices=["float32", "mixed"])
@@ -117,9 +124,11 @@ def main():
     print("|---" * (len(args.peers) + 4) + "|")
     with tempfile.TemporaryDirectory() as folder:
         limit = (lambda: 0) if on_gpu else build_limit(folder)
-        for net in args.nets:
+        nets = [repr(random_network(x)) for x in range(args.random)] if args.random else args.nets
+        medians = []
+        for seed, net in enumerate(nets):
             rates, peak = race(net, [us, *args.peers], args.rounds, limit, options)
-            work = peers.flops((peers.NETS.get(net) or ast.literal_eval(net))[1]) / 1e9
+            work = peers.flops(*peers.network(net)[1::2]) / 1e9
             ratios = [ours / max(theirs) for ours, *theirs in zip(*rates.values(), strict=True)]
             speeds = " | ".join(f"{statistics.median(x) * work:.0f}" for x in rates.values())
             ratio, spread = statistics.median(ratios), f"{min(ratios):.2f}-{max(ratios):.2f}"
@@ -129,8 +138,16 @@ def main():
                 missed |= ratio < GPU_TARGET or (net == "mlp" and eager < GPU_MLP_OVER_EAGER)
             else:
                 extra = f"{peak:.0f}"
-                missed |= ratio < (0.5 if args.no_numba else TARGETS.get(net, 0))
-            print(f"| `{net}` | {speeds} | {extra} | {ratio:.2f} ({spread}) |", flush=True)
+                near = net == "wide" and statistics.median(rates[us]) * work >= WIDE_SHARE * peak
+                target = 0.5 if args.no_numba else TARGETS.get(net, RANDOM_LEAST)
+                missed |= ratio < target and not near
+            medians.append(ratio)
+            name = f"seed {seed}" if args.random else f"`{net}`"
+            print(f"| {name} | {speeds} | {extra} | {ratio:.2f} ({spread}) |", flush=True)
+    if args.random:
+        mean = statistics.geometric_mean(medians)
+        print(f"\ngeometric mean {mean:.2f}, least {min(medians):.2f}")
+        missed |= mean < RANDOM_MEAN
     return "a target was missed" if missed else None
 
 

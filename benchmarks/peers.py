@@ -1,19 +1,17 @@
-"""Steady-state training speed of the peers on the four reference networks.
+"""The four reference networks, and the peers' ways to train those and others like them.
 
-usage: peers.py NET PEER [SECONDS]     prints samples per second
-NET is a name from NETS, or a Python literal of the same form.
 Needs torch==2.13.0 (its CPU build) or jax and jaxlib.
 Each peer gets its best honest form: data resident as one tensor, no DataLoader,
 fused SGD, channels-last, a scanned epoch in JAX. Compile time is left out.
 """
 
 import ast
-import sys
-import time
 
 import numpy as np
 
-# ("conv", filters, size, pad) | ("dense", width) | "bn" | "relu" | "tanh" | "pool"
+# A network is (batch, layers), and may add its solver, "sgd" or "adamw", and a sample's shape.
+# A layer is ("conv", filters, size, pad) with an optional stride, ("dense", width), "bn", "relu",
+# "tanh" or "pool"; or "fork" and later "join", which adds what went into the fork.
 NETS = {
     "mlp": (60, [("dense", 100), "tanh", ("dense", 10)]),
     "wide": (256, [("dense", 1024), "relu", ("dense", 1024), "relu", ("dense", 10)]),
@@ -52,29 +50,44 @@ NETS = {
         ],
     ),
 }
-N = 60000
+N, SHAPE = 60000, (28, 28, 1)
 
 
-def shapes(layers):
+def network(name):
+    """The batch, the layers, the solver and a sample's shape, by name or from a literal."""
+    given = NETS.get(name) or ast.literal_eval(name)
+    return (*given, *("sgd", SHAPE)[len(given) - 2 :])
+
+
+def samples(shape):
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((N, *shape), np.float32), rng.integers(0, 10, N)
+
+
+def stride_of(layer):
+    return (*layer, 1)[4]
+
+
+def shapes(layers, shape=SHAPE):
     """Yield each layer with the (height, width, channels) that enters it."""
-    h, w, c = 28, 28, 1
+    h, w, c = shape
     for layer in layers:
         yield layer, (h, w, c)
         if layer == "pool":
             h, w = h // 2, w // 2
         elif layer[0] == "conv":
-            h = w = h + 2 * layer[3] - layer[2] + 1
+            h = w = (h + 2 * layer[3] - layer[2]) // stride_of(layer) + 1
             c = layer[1]
         elif layer[0] == "dense":
             h, w, c = 1, 1, layer[1]
 
 
-def flops(layers):
+def flops(layers, shape=SHAPE):
     """Multiply-add work of one sample's training step; the first layer needs no input gradient."""
     total, passes = 0, 2
-    for layer, (h, w, c) in shapes(layers):
+    for layer, (h, w, c) in shapes(layers, shape):
         if layer[0] == "conv":
-            out = h + 2 * layer[3] - layer[2] + 1
+            out = (h + 2 * layer[3] - layer[2]) // stride_of(layer) + 1
             total += passes * 2 * out * out * layer[1] * layer[2] ** 2 * c
         elif layer[0] == "dense":
             total += passes * 2 * h * w * c * layer[1]
@@ -84,22 +97,31 @@ def flops(layers):
     return total
 
 
-def torch_parts(layers, x, y, device="cpu", wrap=lambda net: net):
+def torch_parts(layers, x, y, device="cpu", wrap=lambda net: net, solver="sgd"):
     """The solver, and the loss as a function of a batch's indices."""
     import torch
     from torch import nn
 
+    class Residual(nn.Sequential):
+        def forward(self, a):
+            return super().forward(a) + a
+
     conv = layers[0][0] == "conv"
-    mods = []
-    for layer, (h, w, c) in shapes(layers):
-        if layer[0] == "conv":
-            mods.append(nn.Conv2d(c, layer[1], layer[2], padding=layer[3]))
+    mods, fork, flat = [], 0, not conv
+    for layer, (h, w, c) in shapes(layers, x.shape[1:]):
+        if layer == "fork":
+            fork = len(mods)
+        elif layer == "join":
+            mods[fork:] = [Residual(*mods[fork:])]
+        elif layer[0] == "conv":
+            mods.append(nn.Conv2d(c, layer[1], layer[2], stride_of(layer), layer[3]))
         elif layer[0] == "dense":
-            mods += [nn.Flatten()] * (conv and h > 1) + [nn.Linear(h * w * c, layer[1])]
+            mods += [nn.Flatten()] * (not flat) + [nn.Linear(h * w * c, layer[1])]
+            flat = True
         else:
             mods.append(
                 {
-                    "bn": nn.BatchNorm2d(c),
+                    "bn": nn.BatchNorm1d(c) if flat else nn.BatchNorm2d(c),
                     "relu": nn.ReLU(True),
                     "tanh": nn.Tanh(),
                     "pool": nn.MaxPool2d(2),
@@ -109,7 +131,10 @@ def torch_parts(layers, x, y, device="cpu", wrap=lambda net: net):
     xs = torch.from_numpy(x).to(device)
     xs = xs.permute(0, 3, 1, 2) if conv else xs.reshape(N, -1)
     ys = torch.from_numpy(y).to(device)
-    opt = torch.optim.SGD(net.parameters(), 0.01, 0.9, fused=True)
+    if solver == "sgd":
+        opt = torch.optim.SGD(net.parameters(), 0.01, 0.9, fused=True)
+    else:
+        opt = torch.optim.AdamW(net.parameters(), fused=True)
 
     def loss(i):
         return nn.functional.cross_entropy(net(xs.index_select(0, i)), ys.index_select(0, i))
@@ -117,10 +142,10 @@ def torch_parts(layers, x, y, device="cpu", wrap=lambda net: net):
     return opt, loss
 
 
-def torch_step(batch, layers, x, y, compiled):
+def torch_step(batch, layers, x, y, compiled, solver="sgd"):
     import torch
 
-    opt, loss = torch_parts(layers, x, y)
+    opt, loss = torch_parts(layers, x, y, solver=solver)
     loss = torch.compile(loss) if compiled else loss
 
     def run(order):
@@ -132,12 +157,12 @@ def torch_step(batch, layers, x, y, compiled):
     return run
 
 
-def jax_step(batch, layers, x, y, scanned, dtype="float32"):
+def jax_step(batch, layers, x, y, scanned, dtype="float32", solver="sgd"):
     import jax
     import jax.numpy as jnp
 
     rng, params = np.random.default_rng(0), []
-    for layer, (h, w, c) in shapes(layers):
+    for layer, (h, w, c) in shapes(layers, x.shape[1:]):
         if layer[0] in ("conv", "dense"):
             s = (layer[2], layer[2], c, layer[1]) if layer[0] == "conv" else (h * w * c, layer[1])
             params.append(
@@ -154,7 +179,7 @@ def jax_step(batch, layers, x, y, scanned, dtype="float32"):
                     jax.lax.conv_general_dilated(
                         a,
                         p[0],
-                        (1, 1),
+                        (stride_of(layer),) * 2,
                         [(layer[3],) * 2] * 2,
                         dimension_numbers=("NHWC", "HWIO", "NHWC"),
                     )
@@ -163,24 +188,44 @@ def jax_step(batch, layers, x, y, scanned, dtype="float32"):
             elif layer[0] == "dense":
                 a = a.reshape(batch, -1) @ p[0] + p[1]
             elif layer == "bn":
-                a = (a - a.mean((0, 1, 2))) * jax.lax.rsqrt(a.var((0, 1, 2)) + 1e-5) * p[0] + p[1]
+                axes = tuple(range(a.ndim - 1))
+                a = (a - a.mean(axes)) * jax.lax.rsqrt(a.var(axes) + 1e-5) * p[0] + p[1]
+            elif layer == "fork":
+                fork = a
+            elif layer == "join":
+                a = a + fork
             elif layer == "pool":
+                a = a[:, : a.shape[1] // 2 * 2, : a.shape[2] // 2 * 2]
                 a = a.reshape(batch, a.shape[1] // 2, 2, a.shape[2] // 2, 2, -1).max((2, 4))
             else:
                 a = jnp.tanh(a) if layer == "tanh" else jax.nn.relu(a)
         return -jnp.take_along_axis(jax.nn.log_softmax(jnp.float32(a)), t[:, None], 1).mean()
 
-    def step(state, i, xs, ys):
+    def adamw(state, i, xs, ys):
+        p, m, v, t = state
+        g, t = jax.grad(loss)(p, xs[i], ys[i]), t + 1
+        m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, m, g)
+        v = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, v, g)
+        rate, unbias = 1e-3 / (1 - 0.9**t), jax.lax.rsqrt(1 - 0.999**t)
+        p = jax.tree.map(
+            lambda p, m, v: p * (1 - 1e-5) - rate * m / (jnp.sqrt(v) * unbias + 1e-8), p, m, v
+        )
+        return p, m, v, t
+
+    def sgd(state, i, xs, ys):
         p, v = state
         v = jax.tree.map(lambda v, g: 0.9 * v + g, v, jax.grad(loss)(p, xs[i], ys[i]))
         return jax.tree.map(lambda p, v: p - 0.01 * v, p, v), v
 
+    step = sgd if solver == "sgd" else adamw
     one = jax.jit(step, donate_argnums=0)
     many = jax.jit(
         lambda s, o, xs, ys: jax.lax.scan(lambda s, i: (step(s, i, xs, ys), None), s, o)[0],
         donate_argnums=0,
     )
     xs, ys, state = jnp.asarray(x), jnp.asarray(y), (params, jax.tree.map(jnp.zeros_like, params))
+    if solver == "adamw":
+        state += (jax.tree.map(jnp.zeros_like, params), jnp.float32(0))
 
     def run(order):
         nonlocal state
@@ -195,25 +240,8 @@ def jax_step(batch, layers, x, y, scanned, dtype="float32"):
 
 
 PEERS = {
-    "torch": lambda *a: torch_step(*a, False),
-    "torch-compile": lambda *a: torch_step(*a, True),
-    "jax": lambda *a: jax_step(*a, False),
-    "jax-scan": lambda *a: jax_step(*a, True),
+    "torch": lambda *a, **k: torch_step(*a, False, **k),
+    "torch-compile": lambda *a, **k: torch_step(*a, True, **k),
+    "jax": lambda *a, **k: jax_step(*a, False, **k),
+    "jax-scan": lambda *a, **k: jax_step(*a, True, **k),
 }
-
-if __name__ == "__main__":
-    batch, layers = NETS.get(sys.argv[1]) or ast.literal_eval(sys.argv[1])
-    rng = np.random.default_rng(0)
-    x, y = rng.standard_normal((N, 28, 28, 1), np.float32), rng.integers(0, 10, N)
-    run = PEERS[sys.argv[2]](batch, layers, x, y)
-    steps = max(3, min(N // batch, int(2e10 / flops(layers) / batch)))
-    rates, end = [], None
-    while len(rates) < 4 or time.perf_counter() < end:
-        order = rng.permutation(N)[: steps * batch].reshape(steps, batch)
-        start = time.perf_counter()
-        run(order)
-        rates.append(order.size / (time.perf_counter() - start))
-        end = end or time.perf_counter() + float(sys.argv[3] if len(sys.argv) > 3 else 3)
-    rate = float(np.median(rates[1:]))
-    print(f"{sys.argv[1]} {sys.argv[2]} {rate * flops(layers) / 1e9:.1f} GFLOP/s", file=sys.stderr)
-    print(round(rate))

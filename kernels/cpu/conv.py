@@ -11,7 +11,7 @@ from mokosh.engine import Array
 from mokosh.engine.cpu.ir import Index, Kernel
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
-from mokosh.engine.integers import ceil_div, round_up
+from mokosh.engine.integers import ceil_div
 
 from ..expr import Formula
 from ..window import Window
@@ -19,7 +19,7 @@ from .canvas import Canvas
 from .nest import sum_partials
 from .panels import packed_panels, panels, whole_vectors
 from .pointwise import Grid
-from .tile import Tile, best_panel, best_rows
+from .tile import Tile, best_panel
 from .winograd import Winograd
 
 SHORT_FILTER = 36  # up to this many weights, a filter's rows are tiled as one, across their ends
@@ -36,7 +36,13 @@ def _kernel(
 
 
 def _quicker(
-    target: Target, direct: Window, window: Window, filters: int, like: Array, *, by_weights: bool = False
+    target: Target,
+    direct: Window,
+    window: Window,
+    filters: int,
+    like: Array,
+    *,
+    by_weights: bool = False,
 ) -> Winograd | None:
     """The best of Winograd's ways to slide `window`, if it beats the `direct` convolution."""
     ways = Winograd.ways(target, window, filters, like)
@@ -44,7 +50,9 @@ def _quicker(
     pixels, depth = math.prod(direct.output(1)), math.prod(direct.size) * window.images[3]
     cycles = pixels * depth * best_panel(target, 60, filters, target.lanes(like.dtype))[0] / 60
     import os
-    if f:=os.environ.get("WINO"): return next((w for w in ways if w.n==int(f)),None)
+
+    if f := os.environ.get("WINO"):
+        return next((w for w in ways if w.n == int(f)), None)
     return best if best and best.cycles(by_weights=by_weights) < cycles else None
 
 
@@ -56,7 +64,9 @@ def forward(
     if way := _quicker(target, window, window, filters, x):
         return way.forward("winograd", x, weights, formula)
     span, (height, length) = weights.shape[1] * channels, window.steps
-    packing, packed = packed_panels(target, weights, length, (1, size * span, filters), (filters, 1))
+    packing, packed = packed_panels(
+        target, weights, length, (1, size * span, filters), (filters, 1)
+    )
     k = _kernel("conv", target, window, filters, x, spare=8)
     canvas, grid, pixel = Canvas(k, window, x), Grid(k, formula), window.stride[1] * channels
     canvas.draw_border()

@@ -35,5 +35,3 @@ def packed_panels(
             source = k.pointer(weights) + matrix * (depth * columns) + column * strides[1]
             pack(k, panel, whole_vectors(target, weights, width), source, strides, depth, width)
     return k, packed
-
-

@@ -1,7 +1,7 @@
 """The register tile: the one inner loop behind matrix products and convolutions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -49,7 +49,11 @@ def best_panel(target: Target, rows: int, columns: int, lanes: int) -> tuple[flo
 
 
 class Tile:
-    """`rows` by `width` sums, kept in registers. `start(row, column, lanes)` loads them."""
+    """`rows` by `width` sums, kept in registers. `start(row, column, lanes)` loads them.
+
+    A tile of half a vector or less works on pairs: its odd lanes take every second step, or every
+    second row, whichever of the two lie side by side in A.
+    """
 
     def __init__(
         self,
@@ -61,6 +65,8 @@ class Tile:
     ) -> None:
         self._k, self._lanes = kernel, kernel.target.lanes(dtype)
         self._vectors = list(vectors(width, self._lanes))
+        self._narrow = start is None and 2 * width <= self._lanes
+        self._paired: Literal["steps", "rows"] | None = None
         zero = kernel.constant(0, dtype, self._lanes)
         self._sums = [
             [Variable(start(row, *v).resize(self._lanes) if start else zero) for v in self._vectors]
@@ -83,8 +89,16 @@ class Tile:
         The rows of a `packed` B are padded to whole vectors, with values that do not matter.
         """
 
+        if self._narrow and a_step == 1:
+            self._paired = "steps"
+        elif self._narrow and [x + 1 for x in a_rows[::2]] == list(a_rows[1::2]):
+            self._paired = "rows"
+
         def steps(first: Index, count: int) -> None:
             left, right = a + first * a_step, b + first * b_step
+            if self._paired:
+                self._add_pairs(left, a_rows, a_step, right, b_step, count)
+                return
             for i in range(count):
                 row = [
                     right.load(i * b_step + at, self._lanes if packed else size).resize(self._lanes)
@@ -105,8 +119,39 @@ class Tile:
         for first in self._k.loop(whole, depth):
             steps(first, 1)
 
+    def _add_pairs(
+        self, a: Pointer, a_rows: Sequence[int], a_step: int, b: Pointer, b_step: int, count: int
+    ) -> None:
+        half, sums = self._lanes // 2, [total for (total,) in self._sums]
+        rows = [b.load(i * b_step, self._vectors[0][1]).resize(half) for i in range(count)]
+        weave = [lane // 2 + lane % 2 * half for lane in range(self._lanes)]
+
+        def add(total: Variable, offset: int, size: int, values: Value) -> None:
+            pair = a.load(offset, size).resize(2).shuffle([0, 1] * half)
+            total.set(pair.multiply_add(values, total.get()))
+
+        if self._paired == "steps":
+            for i in range(0, count, 2):
+                values = rows[i].shuffle(weave, *rows[i + 1 : i + 2])
+                for total, offset in zip(sums, a_rows, strict=True):
+                    add(total, offset + i, min(2, count - i), values)
+            return
+        for i, row in enumerate(rows):  # odd steps have sums of their own, so that none waits
+            values = row.shuffle(weave, row)
+            for total, offset in zip(sums[i % 2 :: 2], a_rows[::2], strict=True):
+                add(total, offset + i * a_step, 2, values)
+
     def results(self) -> Iterator[tuple[int, int, int, Value]]:
         """Each vector's row, first column, lane count and value."""
+        if self._paired:
+            size, totals = self._vectors[0][1], [total.get() for (total,) in self._sums]
+            lanes = [range(0, 2 * size, 2), range(1, 2 * size, 2)]
+            for row, total in enumerate(totals):
+                if self._paired == "steps":
+                    yield row, 0, size, total.shuffle(lanes[0]) + total.shuffle(lanes[1])
+                else:
+                    yield row, 0, size, (total + totals[row ^ 1]).shuffle(lanes[row % 2])
+            return
         for row, sums in enumerate(self._sums):
             for (at, size), total in zip(self._vectors, sums, strict=True):
                 yield row, at, size, total.get().resize(size)

@@ -64,13 +64,17 @@ class Winograd:
         """An estimate, for all threads together."""
         planes, target = self.n**2, self.target
         rows, depth = (self.channels, self.tiles) if by_weights else (self.tiles, self.channels)
-        products = best_panel(target, rows, self.filters, self.lanes)[0] * (depth + 3 + 3 * by_weights)
+        products = best_panel(target, rows, self.filters, self.lanes)[0] * (
+            depth + 3 + 3 * by_weights
+        )
         moves = self.tiles * (self.depth + self.width) / self.lanes * TRANSFORM_CYCLES
         far = self.weight_bytes / FAR_BYTES_A_CYCLE * (self.weight_bytes > target.l2_bytes // 2)
         once = self.weight_bytes / 4 * (target.threads if by_weights else 1)
         return self.blocks * (planes * (products + moves) + far * (1 + by_weights)) + once
 
-    def forward(self, name: str, x: Array, weights: Array, formula: Formula, *, flipped: bool = False) -> list[Kernel]:
+    def forward(
+        self, name: str, x: Array, weights: Array, formula: Formula, *, flipped: bool = False
+    ) -> list[Kernel]:
         """With `flipped`, the weights are turned half round, and filters change places with channels."""
         shape = self.r**2, self.channels, self.filters
         strides = (1, self.channels) if flipped else (self.filters, 1)
@@ -88,8 +92,13 @@ class Winograd:
                 for column, width, height in panels(k, x, self.tiles, self.filters):
                     panel, pitch = b + column * self.channels, round_up(width, self.lanes)
                     for row, rows in k.tiles(self.tiles, height):
-                        tile, offsets = Tile(k, x.dtype, rows, pitch), range(0, rows * self.depth, self.depth)
-                        tile.accumulate(a + row * self.depth, offsets, 1, panel, pitch, self.channels)
+                        tile, offsets = (
+                            Tile(k, x.dtype, rows, pitch),
+                            range(0, rows * self.depth, self.depth),
+                        )
+                        tile.accumulate(
+                            a + row * self.depth, offsets, 1, panel, pitch, self.channels
+                        )
                         to = products[plane] + row * self.width + column
                         for r, at, _, value in tile.results():
                             to.store(r * self.width + at, value)
@@ -114,9 +123,13 @@ class Winograd:
                         to = sums[plane] + row * self.width + column
                         tile = Tile(k, x.dtype, rows, round_up(width, self.lanes))
                         a, b = inputs.planes[plane] + row, slopes.planes[plane] + column
-                        tile.accumulate(a, range(rows), self.depth, b, self.width, count * self.across)
+                        tile.accumulate(
+                            a, range(rows), self.depth, b, self.width, count * self.across
+                        )
                         for r, at, lanes, value in tile.results():
-                            to.store(r * self.width + at, to.load(r * self.width + at, lanes) + value)
+                            to.store(
+                                r * self.width + at, to.load(r * self.width + at, lanes) + value
+                            )
         shape = formula[0][0].shape
         partials, tap = result((k.pieces, *shape), x.dtype), self.channels * self.filters
         for channel in k.loop(0, self.channels):
@@ -149,13 +162,21 @@ class Winograd:
         for vector in k.loop(*k.share(length // self.lanes)):
             source, to = (k.pointer(array) + vector * self.lanes for array in (taps, transformed))
             values = [source.load(tap * length, self.lanes) for tap in range(self.r**2)]
-            values = _both_ways(to_points, matrices(self.m, self.r).taps, values[:: -1 if flipped else 1])
+            values = _both_ways(
+                to_points, matrices(self.m, self.r).taps, values[:: -1 if flipped else 1]
+            )
             for plane, value in enumerate(values):
                 to.store(plane * transformed.shape[1], value)
         return k, transformed
 
     def _store_strip(
-        self, k: Kernel, products: "_Planes", halfway: Pointer, grid: Grid, strip: Index, slot: Index
+        self,
+        k: Kernel,
+        products: "_Planes",
+        halfway: Pointer,
+        grid: Grid,
+        strip: Index,
+        slot: Index,
     ) -> None:
         """Across each tile into `halfway`, and then down all the strip's columns."""
         matrix, (height, length) = matrices(self.m, self.r).outputs, self.window.steps
@@ -165,7 +186,9 @@ class Winograd:
                 source = products[i * self.n] + (slot * self.across + tile) * self.width
                 to = halfway + i * line + tile * (self.m * self.width)
                 for at in k.loop(0, self.width, self.lanes):
-                    points = [(source + at).load(j * products.pitch, self.lanes) for j in range(self.n)]
+                    points = [
+                        (source + at).load(j * products.pitch, self.lanes) for j in range(self.n)
+                    ]
                     for j, value in enumerate(from_points(matrix, points)):
                         (to + at).store(j * self.width, value)
         top = strip % self.down * self.m
@@ -226,7 +249,9 @@ class _Spread:
                 source = self._lines + i * self._line + tile * (way.m * channels)
                 to = self.planes[i * way.n] + (slot * way.across + tile) * self._depth
                 for at in k.loop(0, self._depth, way.lanes):
-                    values = [(source + at).load(j * channels, way.lanes) for j in range(self._span)]
+                    values = [
+                        (source + at).load(j * channels, way.lanes) for j in range(self._span)
+                    ]
                     for j, value in enumerate(to_points(self._matrix, values)):
                         (to + at).store(j * self.planes.pitch, value)
 

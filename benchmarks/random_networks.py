@@ -1,0 +1,44 @@
+"""Seeded small networks, in the form of peers.py: dense for even seeds, else convolutional.
+
+Run this file to list them.
+"""
+
+import random
+
+BATCHES = (8, 16, 24, 32, 50, 64, 100, 128, 256, 512)
+
+
+def random_network(seed):
+    rng = random.Random(seed)
+    batch, solver = rng.choice(BATCHES), rng.choice(["sgd", "adamw"])
+    side, channels = rng.choice([16, 21, 28, 32]), rng.choice([1, 3])
+    layers = _convolutional(rng, side) if seed % 2 else _dense(rng)
+    return batch, [*layers, ("dense", 10)], solver, (side, side, channels)
+
+
+def _dense(rng):
+    layers, activation = [], rng.choice(["relu", "tanh"])
+    for _ in range(rng.randint(1, 3)):
+        width = round(2 ** rng.uniform(4.5, 9.5))
+        layers += [("dense", width), *["bn"] * (rng.random() < 0.25), activation]
+        layers += ["fork", ("dense", width), "join", activation] * (rng.random() < 0.3)
+    return layers
+
+
+def _convolutional(rng, side):
+    layers, norm, filters = [], ["bn"] * (rng.random() < 0.5), rng.randint(6, 32)
+    for _ in range(rng.randint(2, 3)):
+        size, stride = rng.choice([3, 3, 5]), rng.choice([1, 1, 2])
+        pad = size // 2 * (side < 10 or rng.random() < 0.7)
+        layers += [("conv", filters, size, pad, stride), *norm, "relu"]
+        layers += ["fork", ("conv", filters, 3, 1), *norm, "join", "relu"] * (rng.random() < 0.3)
+        side = (side + 2 * pad - size) // stride + 1
+        if stride == 1 and side >= 8:
+            layers, side = [*layers, "pool"], side // 2
+        filters = round(filters * rng.uniform(1.2, 2.2))
+    return layers + [("dense", rng.randint(30, 200)), "relu"] * (rng.random() < 0.6)
+
+
+if __name__ == "__main__":
+    for number in range(20):
+        print(number, random_network(number))
