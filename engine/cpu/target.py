@@ -48,7 +48,7 @@ class Target:
         Long work gets up to `spare` pieces a thread, so that a quick thread can take more.
         """
         worth = int(cycles // LEAST_CYCLES_PER_PIECE)
-        each = max(1, min(spare, worth // (32 * self.threads), parts // self.threads))
+        each = max(1, min(spare, worth // (4 * self.threads), parts // self.threads))
         return max(1, min(worth, parts, self.threads * each))
 
 

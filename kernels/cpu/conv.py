@@ -49,10 +49,6 @@ def _quicker(
     best = min(ways, key=lambda way: way.cycles(by_weights=by_weights), default=None)
     pixels, depth = math.prod(direct.output(1)), math.prod(direct.size) * window.images[3]
     cycles = pixels * depth * best_panel(target, 60, filters, target.lanes(like.dtype))[0] / 60
-    import os
-
-    if f := os.environ.get("WINO"):
-        return next((w for w in ways if w.n == int(f)), None)
     return best if best and best.cycles(by_weights=by_weights) < cycles else None
 
 
@@ -122,8 +118,7 @@ def by_input(
                         a = image + (first * length + x) * filters
                         tile.accumulate(a, offsets, 1, panel, pitch, filters)
                         sums = canvas.memory + first * down + i * canvas.pitch + x * pixel + column
-                        for r, at, lanes, value in tile.results():
-                            sums.store(r * down + at, sums.load(r * down + at, lanes) + value)
+                        tile.add_to(sums, down)
         canvas.store(Grid(k, formula), sample)
     return [packing, k]
 
@@ -169,7 +164,5 @@ def by_weights(
                     for y in k.loop(top, k.least(top + band, height)):
                         a, b = image + y * down + corner, outputs + y * (length * filters) + column
                         tile.accumulate(a, offsets, pixel, b, filters, length, packed=False)
-                    to = sums + first * filters + column
-                    for r, at, lanes, value in tile.results():
-                        to.store(r * filters + at, to.load(r * filters + at, lanes) + value)
+                    tile.add_to(sums + first * filters + column, filters)
     return [k, *sum_partials("conv_by_weights_sum", target, partials, formula)]

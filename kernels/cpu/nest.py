@@ -154,7 +154,7 @@ class _Nest:
     def _write(self, formula: Formula, redirect: Callable[[Index, Locate], Locate]) -> Kernel:
         tasks = self.runs * self.rows
         by_strip = tasks < min(self.strips, 4 * self.target.threads)
-        pieces = self.target.pieces(self.work, self.strips if by_strip else tasks, spare=4)
+        pieces = self.target.pieces(self.work, self.strips if by_strip else tasks, spare=16)
         self.k = k = Kernel(self.name, self.domain, self.target, pieces)
         for task in k.loop(*((0, tasks) if by_strip else k.share(tasks))):
             run, place = self._unravel(task)

@@ -140,8 +140,11 @@ class Grid:
 
     def prefetch(self, row: Index, column: Index) -> None:
         """Ask for one line of each full-sized array that `store` will touch."""
-        arrays = [*loads(value for _, value in self._formula), *(t for t, _ in self._formula)]
         width = math.prod(self._shape[self._split :])
-        for array in dict.fromkeys(arrays):
-            if array.shape == self._shape:
-                self._kernel.pointer(array).prefetch(row * width + column)
+        for array in self.whole_arrays():
+            self._kernel.pointer(array).prefetch(row * width + column)
+
+    def whole_arrays(self) -> list[Array]:
+        """Those of the formula that are not broadcast."""
+        arrays = [*loads(value for _, value in self._formula), *(t for t, _ in self._formula)]
+        return [array for array in dict.fromkeys(arrays) if array.shape == self._shape]

@@ -13,7 +13,7 @@ from ..expr import Formula, nodes
 from ..spans import Span
 from .pointwise import Grid, cycles, vectors
 
-AHEAD_BYTES = 4096  # rows lie anywhere in memory: ask for this much before it is needed
+AHEAD_BYTES = 12288  # rows lie anywhere in memory: ask for this much before it is needed
 
 
 def take_kernel(target: Target, source: Array, indices: Array, formula: Formula) -> Kernel:

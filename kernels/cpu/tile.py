@@ -153,8 +153,12 @@ class Tile:
                     yield row, 0, size, (total + totals[row ^ 1]).shuffle(lanes[row % 2])
             return
         for row, sums in enumerate(self._sums):
-            for (at, size), total in zip(self._vectors, sums, strict=True):
-                yield row, at, size, total.get().resize(size)
+            for (at, size), variable in zip(self._vectors, sums, strict=True):
+                yield row, at, size, variable.get().resize(size)
+
+    def add_to(self, sums: Pointer, pitch: int) -> None:
+        for row, at, lanes, value in self.results():
+            sums.store(row * pitch + at, sums.load(row * pitch + at, lanes) + value)
 
 
 def pack(

@@ -24,7 +24,7 @@ from .pointwise import Grid
 from .tile import Tile, best_panel
 from .toom_cook import POINTS, from_points, matrices, to_points
 
-LEAST_TILES, MOST_TILES = 24, 96  # in a block: fewer would use each weight too seldom
+LEAST_TILES, MOST_TILES = 48, 96  # in a block: fewer would use each weight too seldom
 TRANSFORM_CYCLES = 3.5  # for one vector of one plane, with its way through the second cache
 FAR_BYTES_A_CYCLE = 16  # from beyond that cache
 
@@ -75,7 +75,7 @@ class Winograd:
     def forward(
         self, name: str, x: Array, weights: Array, formula: Formula, *, flipped: bool = False
     ) -> list[Kernel]:
-        """With `flipped`, the weights are turned half round, and filters change places with channels."""
+        """`flipped` turns the weights half round, and swaps filters with channels."""
         shape = self.r**2, self.channels, self.filters
         strides = (1, self.channels) if flipped else (self.filters, 1)
         packing, taps = packed_panels(self.target, weights, self.tiles, shape, strides)
@@ -88,6 +88,8 @@ class Winograd:
             for strip in k.loop(0, count):
                 inputs.add_strip(first + strip, strip)
             for plane in k.loop(0, self.n**2):
+                self._fetch_ahead(k, [x], first + self.block, plane)
+                self._fetch_ahead(k, grid.whole_arrays(), first, plane)
                 a, b = inputs.planes[plane], k.pointer(transformed) + plane * transformed.shape[1]
                 for column, width, height in panels(k, x, self.tiles, self.filters):
                     panel, pitch = b + column * self.channels, round_up(width, self.lanes)
@@ -118,6 +120,7 @@ class Winograd:
                 inputs.add_strip(first + strip, strip)
                 slopes.add_strip(first + strip, strip)
             for plane in k.loop(0, self.n**2):
+                self._fetch_ahead(k, [x, gradient], first + self.block, plane)
                 for column, width, height in panels(k, x, self.channels, self.filters):
                     for row, rows in k.tiles(self.channels, height):
                         to = sums[plane] + row * self.width + column
@@ -126,10 +129,7 @@ class Winograd:
                         tile.accumulate(
                             a, range(rows), self.depth, b, self.width, count * self.across
                         )
-                        for r, at, lanes, value in tile.results():
-                            to.store(
-                                r * self.width + at, to.load(r * self.width + at, lanes) + value
-                            )
+                        tile.add_to(to, self.width)
         shape = formula[0][0].shape
         partials, tap = result((k.pieces, *shape), x.dtype), self.channels * self.filters
         for channel in k.loop(0, self.channels):
@@ -154,6 +154,19 @@ class Winograd:
             first, short = block * self.block, self.strips % self.block
             yield first, k.least(self.block, self.strips - first) if short else self.block
 
+    def _fetch_ahead(self, k: Kernel, images: Sequence[Array], first: Index, plane: Index) -> None:
+        """With each plane's product goes a part of the rows of the block that begins at `first`."""
+        for array in images:
+            height, row = array.shape[1], math.prod(array.shape[2:])
+            if array.nbytes < 4 * self.target.l2_bytes:
+                continue
+            line = ALIGNMENT // array.dtype.itemsize
+            rows = ceil_div(self.block * height, self.down) + 1
+            part = round_up(ceil_div(rows * row, self.n**2), line)
+            top = first // self.down * height + first % self.down * self.m
+            for at in k.loop(0, part, line):
+                k.pointer(array).prefetch(top * row + plane * part + at)
+
     def _transform_weights(self, taps: Array, flipped: bool) -> tuple[Kernel, Array]:
         length, planes = taps.shape[1], self.n**2
         transformed = result((planes, _odd_lines(length, taps)), taps.dtype)
@@ -162,10 +175,8 @@ class Winograd:
         for vector in k.loop(*k.share(length // self.lanes)):
             source, to = (k.pointer(array) + vector * self.lanes for array in (taps, transformed))
             values = [source.load(tap * length, self.lanes) for tap in range(self.r**2)]
-            values = _both_ways(
-                to_points, matrices(self.m, self.r).taps, values[:: -1 if flipped else 1]
-            )
-            for plane, value in enumerate(values):
+            matrix, values = matrices(self.m, self.r).taps, values[:: -1 if flipped else 1]
+            for plane, value in enumerate(_both_ways(to_points, matrix, values)):
                 to.store(plane * transformed.shape[1], value)
         return k, transformed
 
@@ -242,8 +253,8 @@ class _Spread:
         inside = self._lines + self._padding[1] * channels
         for at, size in k.tiles(length, way.lanes):
             values = [row.load(at, size).resize(way.lanes) for row in rows]
-            for i, value in enumerate(to_points(self._matrix, values)):
-                (inside + at).store(i * self._line, value.resize(size))
+            for line, value in enumerate(to_points(self._matrix, values)):
+                (inside + at).store(line * self._line, value.resize(size))
         for i in k.loop(0, way.n):
             for tile in k.loop(0, way.across):
                 source = self._lines + i * self._line + tile * (way.m * channels)
