@@ -199,10 +199,13 @@ class Pointer:
         text = f"getelementptr {element_type(self._stored)}, ptr {self.name}, i64 {index}"
         return Pointer(self.kernel, self.kernel.assign(text), self.dtype)
 
-    def load(self, offset: Index = 0, lanes: int = 0) -> Value:
-        """Read exactly `lanes` elements: nothing past a buffer is ever touched."""
-        address = (self + offset).name
-        text = f"load {_type(self._stored, lanes)}, ptr {address}, align {self.dtype.itemsize}"
+    def load(self, offset: Index = 0, lanes: int = 0, *, afresh: bool = False) -> Value:
+        """Read exactly `lanes` elements: nothing past a buffer is ever touched.
+
+        With `afresh`, LLVM does not keep them in a register for a later load of the same.
+        """
+        address, load = (self + offset).name, "load volatile" if afresh else "load"
+        text = f"{load} {_type(self._stored, lanes)}, ptr {address}, align {self.dtype.itemsize}"
         return self.kernel.value(text, self._stored, lanes).cast(self.dtype)
 
     def store(self, offset: Index, value: Value) -> None:

@@ -8,7 +8,8 @@ import math
 from collections.abc import Iterator
 
 from mokosh.engine import Array
-from mokosh.engine.cpu.ir import Index, Kernel
+from mokosh.engine.array import ALIGNMENT
+from mokosh.engine.cpu.ir import Index, Kernel, Pointer
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
 from mokosh.engine.integers import ceil_div
@@ -66,24 +67,30 @@ def forward(
     k = _kernel("conv", target, window, filters, x, spare=8)
     canvas, grid, pixel = Canvas(k, window, x), Grid(k, formula), window.stride[1] * channels
     canvas.draw_border()
+    # With few weights the work is in writing the output, which is best done in its own order.
+    band = 1 if weights.nbytes <= target.l1_bytes // 2 else height
+    far = band == 1 and formula[0][0].nbytes > 4 * target.l2_bytes
+
+    def output_row(image: Pointer, row: Index, column: Index, width: int, rows: int) -> None:
+        panel, pitch = k.pointer(packed) + column * (size * span), whole_vectors(target, x, width)
+        for first, count in k.tiles(length, rows):
+            tile, offsets = Tile(k, x.dtype, count, width), [r * pixel for r in range(count)]
+            for at in range(0, width, ALIGNMENT // x.dtype.itemsize) if far else ():
+                for r in range(count):
+                    grid.prefetch(row + first + r + length, column + at)
+            for i in k.loop(0, size):
+                a, b = image + first * pixel + i * canvas.pitch, panel + i * (span * pitch)
+                tile.accumulate(a, offsets, 1, b, pitch, span)
+            for r, at, lanes, value in tile.results():
+                grid.store(row + first + r, column + at, lanes, value)
+
     for sample in k.loop(*k.share(x.shape[0])):
         image = canvas.show(x, sample)
-        for column, width, rows in panels(k, x, length, filters):
-            panel, pitch = (
-                k.pointer(packed) + column * (size * span),
-                whole_vectors(target, x, width),
-            )
-            for y in k.loop(0, height):
-                for first, count in k.tiles(length, rows):
-                    tile = Tile(k, x.dtype, count, width)
-                    corner = image + y * (window.stride[0] * canvas.pitch) + first * pixel
-                    offsets = [r * pixel for r in range(count)]
-                    for i in k.loop(0, size):
-                        a, b = corner + i * canvas.pitch, panel + i * (span * pitch)
-                        tile.accumulate(a, offsets, 1, b, pitch, span)
-                    row = (sample * height + y) * length + first
-                    for r, at, lanes, value in tile.results():
-                        grid.store(row + r, column + at, lanes, value)
+        for top in k.loop(0, height, band):
+            for panel in panels(k, x, length, filters):
+                for y in k.loop(top, top + band):
+                    corner = image + y * (window.stride[0] * canvas.pitch)
+                    output_row(corner, (sample * height + y) * length, *panel)
     return [packing, k]
 
 

@@ -88,7 +88,9 @@ class Tile:
 
         The rows of a `packed` B are padded to whole vectors, with values that do not matter.
         """
-
+        # With few channels, rows meet the same elements. To keep those, LLVM would spill the sums.
+        places = {offset + i * a_step for offset in a_rows for i in range(UNROLL)}
+        overlap = len(places) < UNROLL * len(a_rows)
         if self._narrow and a_step == 1:
             self._paired = "steps"
         elif self._narrow and [x + 1 for x in a_rows[::2]] == list(a_rows[1::2]):
@@ -105,7 +107,7 @@ class Tile:
                     for at, size in self._vectors
                 ]
                 for offset, sums in zip(a_rows, self._sums, strict=True):
-                    factor = left.load(offset + i * a_step).splat(self._lanes)
+                    factor = left.load(offset + i * a_step, afresh=overlap).splat(self._lanes)
                     for total, value in zip(sums, row, strict=True):
                         total.set(factor.multiply_add(value, total.get()))
 
