@@ -1,6 +1,7 @@
 """Memory for a plan's temporaries: those whose lifetimes do not overlap share it."""
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from .array import ALIGNMENT, Storage
 from .device import Device, Launch
@@ -10,9 +11,12 @@ Spans = Mapping[Storage, range]
 
 
 def place_temporaries(
-    launches: Sequence[Launch], alive: Collection[Storage], device: Device
+    launches: Sequence[Launch], alive: Collection[Storage], device: Device, arena: Any = None
 ) -> int:
-    """Give a buffer to each array of `launches` that is not `alive`. Returns the bytes taken."""
+    """Give a buffer to each array of `launches` that is not `alive`. Returns the bytes taken.
+
+    A device that can slice buffers takes them from `arena`, if there is one.
+    """
     lives: dict[Storage, range] = {}
     for time, launch in enumerate(launches):
         for array in launch.arrays:
@@ -20,7 +24,7 @@ def place_temporaries(
                 lives[array.storage] = range(lives.get(array.storage, [time])[0], time + 1)
     spans = dict(sorted(lives.items(), key=lambda item: -item[0].nbytes))
     if device.slices_buffers and device.reuses_buffers:
-        return _in_one_buffer(spans, device)
+        return _in_one_buffer(spans, device, arena)
     return _in_whole_buffers(spans, device)
 
 
@@ -28,7 +32,7 @@ def _overlap(a: range, b: range) -> bool:
     return a.start < b.stop and b.start < a.stop
 
 
-def _in_one_buffer(spans: Spans, device: Device) -> int:
+def _in_one_buffer(spans: Spans, device: Device, arena: Any) -> int:
     """Largest first, each into the lowest gap that is free for the whole of its life."""
     places: dict[Storage, tuple[int, int]] = {}
     for storage, span in spans.items():
@@ -39,7 +43,8 @@ def _in_one_buffer(spans: Spans, device: Device) -> int:
             offset = max(offset, stop)
         places[storage] = (offset, offset + size)
     total = max((stop for _, stop in places.values()), default=0)
-    arena = device.allocate(total) if total else None
+    if arena is None and total:
+        arena = device.allocate(total)
     for storage, (offset, _) in places.items():
         storage.buffer = device.slice(arena, offset, storage.nbytes)
     return total

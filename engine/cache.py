@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from .errors import MokoshError
@@ -20,6 +21,19 @@ def recall(shelf: str, key: str) -> bytes | None:
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
     return None
+
+
+def compiled(shelf: str, key: str, compile_: Callable[[], bytes]) -> bytes:
+    """Code from the cache, or else compiled now and kept."""
+    if code := recall(shelf, key):
+        return code
+    announce_compiling()
+    return remember(shelf, key, compile_())
+
+
+@functools.cache
+def announce_compiling() -> None:
+    logging.getLogger("mokosh").info("compiling kernels, which later runs will find ready")
 
 
 def remember(shelf: str, key: str, data: bytes) -> bytes:

@@ -95,6 +95,18 @@ class Plan:
         return used
 
 
+def share_arena(plans: Sequence[Plan], device: Device) -> None:
+    """Give one memory to the temporaries of plans that have not run yet, and never run at once.
+
+    On a GPU they keep their own, which the ladder may have to take away plan by plan.
+    """
+    parts = [part for plan in plans for part in plan.parts if part.arena_bytes]
+    if parts[1:] and device.shares_host_memory and device.reuses_buffers:
+        arena = device.allocate(max(part.arena_bytes for part in parts))
+        for part in parts:
+            place_temporaries(part.launches, part.operands, device, arena)
+
+
 class Part:
     """A run of a plan's ops on one device.
 

@@ -28,7 +28,7 @@ from .graph import Graph
 from .interrupts import Interrupts
 from .jobs import Crew
 from .ladder import Ladder
-from .plan import Plan
+from .plan import Plan, share_arena
 from .runs import RESULT, RunFolder
 from .scheduler import Scheduler
 from .snapshots import Snapshots
@@ -184,6 +184,7 @@ class Workflow(Unit):
         for _, unit in self.walk():
             unit._planned = True
         plans = [block.plan for group in blocks.values() for block in group if block.plan]
+        share_arena(plans, self.device)
         held = {storage for plan in plans for storage in plan.operands}
         _uncollected[self] = sum(x.nbytes for x in held) + sum(x.arena_bytes for x in plans)
         if self.folder is not None and snapshots:

@@ -1,6 +1,7 @@
 """The ops as ONNX nodes. Working from ops rather than layers, it covers users' layers too."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from mokosh.engine.graph import Op
 from .columns import Join
 from .conv import Conv, ConvByInput
 from .depthwise import Depthwise, DepthwiseByInput
-from .expr import Expr, extent, nodes
+from .expr import Expr, extent, load, loads, nodes, substitute
 from .formula import FormulaOp, Map
 from .pool import MaxPool, SumPool
 from .product import MatMul
@@ -50,6 +51,13 @@ def _stored(dtype: DTypeLike) -> np.dtype[Any]:
     return np.dtype(np.float32 if np.dtype(dtype).kind == "f" else dtype)
 
 
+class Named(Op):
+    """One node of ONNX, which runtimes do quicker than the ops that it stands for."""
+
+    def __init__(self, kind: str, x: Array, output: Array, **attributes: int) -> None:
+        self.kind, self.reads, self.writes, self.attributes = kind, [x], [output], attributes
+
+
 class OnnxGraph:
     """Takes unfused ops in order. A first axis that `batch` divides may have any length."""
 
@@ -75,10 +83,17 @@ class OnnxGraph:
         )
 
     def add(self, op: Op) -> None:
+        if isinstance(op, Named):
+            name = self._node(op.kind, self._value(op.reads[0]), **op.attributes)
+            self._values[op.writes[0].storage] = {op.writes[0].shape: name}
+            return
         if not isinstance(op, FormulaOp) or not all(x.storage.result for x in op.writes):
             raise _refusal(getattr(op, "name", type(op).__name__))
         cores = [] if isinstance(op, Map) else self._cores(op)
         for target, value in op.formula:
+            if isinstance(op, Map) and (flat := _flattened(target.shape, value)):
+                self._values[target.storage] = {flat[0]: self._expression(flat[1])}
+                continue
             name = self._expression(value, cores)
             if isinstance(op, Map):
                 name = self._spread(name, extent([value])[0], target.shape)
@@ -155,6 +170,10 @@ class OnnxGraph:
                 return cores[int(node.value)]
             case "cast":
                 return self._node("Cast", *args, to=self._type(node.dtype))
+            case "subtract" if (
+                not self._is_batch(extent([node.args[1]])[0]) and node.dtype.kind == "f"
+            ):
+                return self._node("Add", args[0], self._node("Neg", args[1]))  # folds into a Conv
             case "not_equal":
                 return self._node("Not", self._node("Equal", *args))
             case "log1p":
@@ -231,6 +250,18 @@ class OnnxGraph:
             return node("Conv", images, filters, group=group)
         extra = [(window.padded[i] - window.size[i]) % window.stride[i] for i in (0, 1)]
         return node("ConvTranspose", images, filters, group=group, output_padding=extra)
+
+
+def _flattened(shape: Shape, value: Expr) -> tuple[Shape, Expr] | None:
+    """The same on whole samples, if the last axis is 1: onnxruntime broadcasts along it singly."""
+    arrays = loads([value])
+    if len(shape) < 3 or shape[-1] > 1 or not any(x.shape == shape for x in arrays):
+        return None
+    if any(x.shape not in (shape, shape[1:], (), (1,)) for x in arrays):
+        return None
+    flat = (shape[0], math.prod(shape[1:]))
+    views = {x: x.alias(flat if x.shape == shape else (x.size,)) for x in arrays}
+    return flat, substitute([value], lambda x: load(views[x]))[0]
 
 
 def _under_relu(node: Expr) -> Expr | None:

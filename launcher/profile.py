@@ -10,18 +10,8 @@ from mokosh.engine.device import Launch
 
 from .comparison import aligned
 
-LEAST_SHARE = 0.001  # of the time, for a line of its own
-HEADER = [
-    "unit",
-    "kernel",
-    "calls",
-    "us a call",
-    "share",
-    "limit, us",
-    "bound by",
-    "lost",
-    "pieces",
-]
+LEAST_SHARE = 0.005  # of the time, for a line of its own
+HEADER = ["unit", "kernel", "calls", "us each", "share", "limit", "bound by", "lost", "pieces"]
 
 
 def profile_of(workflow: Workflow) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mokosh.engine import Event, Workflow
 from mokosh.engine.array import Host
+from mokosh.engine.integers import ceil_div
 from mokosh.engine.runs import REVIEW, read_document
 from mokosh.engine.storage import to_json, write_file
 from mokosh.loaders.streams import Stream
@@ -82,7 +83,7 @@ def _review(trainer: Any) -> dict[str, Any] | None:
         return None
     picks = members[np.linspace(0, len(members) - 1, min(len(members), MOST_SAMPLES)).astype(int)]
     mode, parts = loader.pipeline.mode(split, epoch), []
-    for some in np.array_split(picks, max(1, len(picks) // 256)):  # one size of plan serves all
+    for some in np.array_split(picks, ceil_div(len(picks), 64)):  # one size of plan serves all
         batch = reader.read(some, mode, upto=len(loader.pipeline.ops))
         parts.append(model.interpret(model._outputs(batch))[1])
     chances, truths = np.concatenate(parts), reader.y[picks]

@@ -202,7 +202,7 @@ class ArrayDataset(Dataset):
                 earlier.append(values)
             self._splits[split] = np.arange(len(arrays["x"])) + self._length
             self._length += len(arrays["x"])
-        self._columns = {k: np.concatenate(v) if v[1:] else v[0] for k, v in columns.items()}
+        self._columns = {key: _joined(arrays) for key, arrays in columns.items()}
 
     def __len__(self) -> int:
         return self._length
@@ -272,6 +272,23 @@ def wrong_shape(what: str, number: int, shape: object, first: int, wanted: objec
         f"{what}: sample {number} has shape {shape}, but sample {first} has {wanted}. "
         "Pad or resize the samples to one shape."
     )
+
+
+def _joined(arrays: Sequence[Host]) -> Host:
+    """With no copy, if they are neighbouring rows of one array."""
+    first, *others = arrays
+    if not others:
+        return first
+    alike = all(x.base is first.base and x.dtype == first.dtype for x in others)
+    whole = first.base is not None and all(x.flags.c_contiguous and x.size for x in arrays)
+    if alike and whole and first.dtype.kind in "biuf":
+        starts = [x.ctypes.data for x in arrays]
+        if starts[1:] == [at + x.nbytes for at, x in zip(starts, arrays[:-1], strict=False)]:
+            rows = np.lib.stride_tricks.as_strided(
+                first.reshape(-1), (sum(x.size for x in arrays),), (first.itemsize,)
+            )
+            return rows.reshape(-1, *first.shape[1:])
+    return np.concatenate(arrays)
 
 
 def _stack(what: str, values: Any, numbers: Sequence[int] | None = None) -> Host:

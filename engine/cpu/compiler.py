@@ -6,7 +6,7 @@ import hashlib
 import threading
 from typing import Any
 
-from ..cache import recall, remember
+from ..cache import compiled
 from ..errors import DeviceError
 from .target import Target
 
@@ -26,9 +26,8 @@ def load_function(text: str, name: str, target: Target) -> int:
     symbol = f"{name}_{key}"
     with _lock:
         if key not in _addresses:
-            code = recall(SHELF, key) or remember(
-                SHELF, key, compile_object(text.replace(f"@{name}(", f"@{symbol}("), target)
-            )
+            renamed = text.replace(f"@{name}(", f"@{symbol}(")
+            code = compiled(SHELF, key, lambda: compile_object(renamed, target))
             engine = _engine(target.triple, target.cpu, target.features)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
@@ -69,8 +68,12 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
 def _new_machine(triple: str, cpu: str, features: str) -> Any:
     import llvmlite.binding as llvm
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if triple == llvm.get_process_triple():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu,
         features=features,

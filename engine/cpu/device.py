@@ -53,7 +53,7 @@ class NumpyDevice(Device):
             raise InputError(f"the numpy backend has one device, number 0, and no number {index}.")
         self.threads: int = thread_count(threads)
         self.workers = min(self.threads, usable_cores())
-        self._slow_because = numba_missing() if numba else "numba is switched off"
+        self._slow_because = numba_missing("llvmlite.binding") if numba else "numba is switched off"
         self.target = None if self._slow_because else host_target(self.threads, isa)
         self._kernels: dict[tuple[object, ...], UserKernel] = {}
         if self._slow_because:

@@ -25,8 +25,6 @@ class Staffing:
 
     def portion(self, trips: int) -> int:
         """How many of `trips` to run before reporting back."""
-        if self._most == 1:
-            return trips
         if self.threads in self._paces:
             return min(trips, int(WINDOW_SECONDS / self._paces[self.threads]) + 1)
         return min(trips, self._trips + 1)

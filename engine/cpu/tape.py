@@ -75,8 +75,21 @@ class _NativeRun:
         self._memory = (self._scratch.ctypes.data, stride)
         self._staffing = Staffing(threads)
         self._seconds = 0.0
+        self._alone = None
+        if threads == 1:
+            self._alone = team.Team(1, self._target).bind(*self._job, *self._memory)
 
     def run(self, times: int) -> None:
+        if self._alone is None:
+            self._run_in_team(times)
+        elif times > 0:
+            started = time.perf_counter()
+            self._alone(times)
+            self._seconds += time.perf_counter() - started
+        for check in self._checks:
+            check()
+
+    def _run_in_team(self, times: int) -> None:
         while times:
             trips = self._staffing.portion(times)
             crew = team.shared_team(self._staffing.threads, self._target)
@@ -86,8 +99,6 @@ class _NativeRun:
             self._staffing.report(trips, wall, time.process_time() - used)
             self._seconds += wall
             times -= trips
-        for check in self._checks:
-            check()
 
     def seconds(self) -> list[float]:
         ticks = self._entries[:, team.TICKS].astype(float)

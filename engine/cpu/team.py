@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
@@ -227,12 +228,17 @@ leave:
 """
 
 
+@functools.cache
+def _loop(target: Target) -> Callable[[int, int], None]:
+    address = load_function(runtime_text(target), "take_part", target)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+
+
 class Team:
     """`size` threads, of which the caller of `run` is the first."""
 
     def __init__(self, size: int, target: Target) -> None:
-        address = load_function(runtime_text(target), "take_part", target)
-        self._take_part = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+        self._take_part = _loop(target)
         self._words = aligned_bytes(8 * (_SEATS + size * _SEAT_WORDS)).view(np.int64)
         self._address = self._words.ctypes.data
         self._busy = threading.Lock()
@@ -261,6 +267,18 @@ class Team:
         with self._busy:
             self._words[_TAPE : _SCRATCH_STRIDE + 1] = (tape, entries, times, scratch, stride)
             self._take_part(self._address, 0)
+
+    def bind(self, tape: int, entries: int, scratch: int, stride: int) -> Callable[[int], None]:
+        """`run` as a function of `times`, for a team that serves this tape alone."""
+        self._words[_TAPE : _SCRATCH_STRIDE + 1] = (tape, entries, 1, scratch, stride)
+        words = self._words.data
+
+        def run(times: int) -> None:
+            with self._busy:
+                words[_TIMES] = times
+                self._take_part(self._address, 0)
+
+        return run
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..array import Array, Host
-from ..cache import cache_key, recall, remember
+from ..cache import cache_key, compiled
 from ..errors import DeviceError, InputError, NoSuchDevice, WorkflowError, suggest
 from ..host import usable_cores
 from ..sizes import size_text
@@ -217,8 +217,8 @@ class CUDADevice(GpuDevice):
 
     def _image(self, source: str, options: Sequence[str]) -> bytes:
         key = cache_key(self.identity, options, source)
-        return recall(SHELF, key) or remember(
-            SHELF, key, self._compiler.compile(source, self._architecture, options)
+        return compiled(
+            SHELF, key, lambda: self._compiler.compile(source, self._architecture, options)
         )
 
     def _compile(self, routines: Sequence[Routine]) -> list[Function]:

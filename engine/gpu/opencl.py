@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..array import Array, Host
-from ..cache import cache_key, recall, remember
+from ..cache import announce_compiling, cache_key, recall, remember
 from ..errors import DeviceError, InputError, NoSuchDevice, OutOfDeviceMemory, WorkflowError
 from ..sizes import size_text
 from . import prelude
@@ -197,6 +197,7 @@ class OpenCLDevice(GpuDevice):
             if binary := recall(SHELF, key):
                 with suppress(cl.Error):  # a driver may change, and keep its version
                     return cl.Program(self.context, [self._device], [binary]).build()
+            announce_compiling()
             try:
                 program = cl.Program(self.context, source).build(cache_dir=False)
             except cl.RuntimeError as error:

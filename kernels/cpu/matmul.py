@@ -78,12 +78,14 @@ class _Product:
         size, target = self.a.dtype.itemsize, self.target
         rows, panels = ceil_div(self.m, self.m_cuts), ceil_div(self.panels, self.n_cuts)
         share = ceil_div(self.depth, self.depth_cuts)
-        self.chunk = ceil_div(share, ceil_div(share, DEEPEST))
+        # Few rows use a panel too little to repay a copy.
+        self.packs_b = self.b_strides[1] != 1 or rows > 2 * self.height
+        # Then a large B is best read along its rows, a few at a time.
+        streams = not self.packs_b and self.b.nbytes > target.l2_bytes and self.n * size >= 1024
+        self.chunk = ceil_div(share, ceil_div(share, 16 * rows if streams else DEEPEST))
         self.chunks = ceil_div(self.depth, self.chunk)
         self.depth_cuts = min(self.depth_cuts, self.chunks)
         panel_bytes = self.chunk * self.width * size
-        # Few rows use a panel too little to repay a copy.
-        self.packs_b = self.b_strides[1] != 1 or rows > 2 * self.height
         if panels * panel_bytes <= target.l1_bytes:
             self.group = panels
         elif rows * self.chunk * size <= target.l2_bytes // 2 and self.a_strides[1] == 1:

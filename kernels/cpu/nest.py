@@ -117,7 +117,8 @@ class _Nest:
         self.width = self.lanes * (4 if self.reduced else 2 if cost < 12 else 1)
         if self.last.length <= 2 * self.width:
             self.width = self.last.length
-        self.work = cost * math.prod(domain) / min(self.lanes, self.last.length)
+        after = pointwise.cycles(stored) * formula[0][0].size if reduction.values else 0
+        self.work = (cost * math.prod(domain) + after) / min(self.lanes, self.last.length)
 
         self.rows = math.prod(axis.length for axis in self.kept)
         self.strips = 1 if self.last.reduced else ceil_div(self.last.length, self.width)

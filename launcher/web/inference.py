@@ -13,7 +13,6 @@ from twisted.internet import reactor
 from mokosh.engine.array import Host
 from mokosh.engine.storage import to_json
 from mokosh.units import Ensemble, Model
-from mokosh.units.models.model import BATCH_SIZES
 
 from .access import Refusal
 from .samples import parse_body, samples_for
@@ -62,7 +61,7 @@ class Inference:
         """Compiles all that a request can need."""
         seconds = 0.0
         for member in self.members:
-            for size in (*BATCH_SIZES, 1, 1):
+            for size in (*member._batch_sizes, 1, 1):
                 started = time.perf_counter()
                 member._outputs(
                     {k: np.zeros((size, *x), member._types[k]) for k, x in member._shapes.items()}

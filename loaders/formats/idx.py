@@ -4,12 +4,15 @@ import gzip
 import math
 import re
 import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from mokosh.engine import InputError
-from mokosh.engine.array import Host
+from mokosh.engine.array import Host, Shape
 
 from ..dataset import ArrayDataset, Dataset
 from ..files import opened
@@ -34,34 +37,62 @@ def open_arrays(path: Path) -> dict[str, Host]:
     return {"x": read_idx(path)}
 
 
-def read_idx(path: Path) -> Host:
-    try:
-        with opened(path) as file:
-            zipped, room = isinstance(file, gzip.GzipFile), path.stat().st_size
-            magic = file.read(4)
-            if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in TYPES:
-                raise InputError(f"{path} is not an IDX file: it begins with {magic!r}.")
-            if not 1 <= magic[3] <= MOST_DIMENSIONS:
-                raise InputError(f"{path} has {magic[3]} dimensions, not 1 to {MOST_DIMENSIONS}.")
+def read_idx(path: Path, memory: Host | None = None) -> Host:
+    """`memory` is bytes to read into, if they are as many as the file has."""
+    with _past_header(path) as (file, shape, dtype):
+        wanted = math.prod(shape) * dtype.itemsize
+        data = memory if memory is not None and len(memory) == wanted else _blank(path, wanted)
+        for start in range(0, wanted, BLOCK):
+            block = data[start : start + BLOCK]
+            if file.readinto(block.data) < len(block):
+                raise _cut_short(path, shape)
+        if file.read(1):
+            raise InputError(f"{path} is too long: {_promise(shape)}, and more follow.")
+    return data.view(dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
+
+
+@contextmanager
+def _past_header(path: Path) -> Iterator[tuple[Any, Shape, np.dtype[Any]]]:
+    with opened(path) as file:
+        zipped, room = isinstance(file, gzip.GzipFile), path.stat().st_size
+        magic = file.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in TYPES:
+            raise InputError(f"{path} is not an IDX file: it begins with {magic!r}.")
+        if not 1 <= magic[3] <= MOST_DIMENSIONS:
+            raise InputError(f"{path} has {magic[3]} dimensions, not 1 to {MOST_DIMENSIONS}.")
+        try:
             shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
-            dtype = np.dtype(TYPES[magic[2]])
-            wanted = math.prod(shape) * dtype.itemsize
-            promise = f"its header promises {'x'.join(map(str, shape))} values"
-            cut_short = InputError(f"{path} is cut short: {promise}. Fetch or write it again.")
-            if wanted > room * (MOST_COMPRESSION if zipped else 1):
-                raise cut_short
-            data = np.empty(wanted, np.uint8)
-            for start in range(0, wanted, BLOCK):
-                block = data[start : start + BLOCK]
-                if file.readinto(block.data) < len(block):
-                    raise cut_short
-            if file.read(1):
-                raise InputError(f"{path} is too long: {promise}, and more follow.")
-    except struct.error as error:
-        raise InputError(f"{path} is damaged: {error}. Fetch or write it again.") from error
+        except struct.error as error:
+            raise InputError(f"{path} is damaged: {error}. Fetch or write it again.") from error
+        dtype = np.dtype(TYPES[magic[2]])
+        if math.prod(shape) * dtype.itemsize > room * (MOST_COMPRESSION if zipped else 1):
+            raise _cut_short(path, shape)
+        yield file, shape, dtype
+
+
+def _promise(shape: Shape) -> str:
+    return f"its header promises {'x'.join(map(str, shape))} values"
+
+
+def _cut_short(path: Path, shape: Shape) -> InputError:
+    return InputError(f"{path} is cut short: {_promise(shape)}. Fetch or write it again.")
+
+
+def _blank(path: Path, count: int) -> Host:
+    try:
+        return np.empty(count, np.uint8)
     except MemoryError as error:
         raise InputError(f"{path} does not fit in memory.") from error
-    return data.view(dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
+
+
+def _side_by_side(paths: Sequence[Path]) -> dict[Path, Host]:
+    """Memory for the splits' images, which can then be joined without a copy."""
+    sizes = []
+    for path in paths:
+        with _past_header(path) as (_, shape, dtype):
+            sizes.append(math.prod(shape) * dtype.itemsize)
+    shares = np.split(_blank(paths[0], sum(sizes)), np.cumsum(sizes)[:-1])
+    return dict(zip(paths, shares, strict=True))
 
 
 def find_files(folder: Path) -> dict[str, dict[str, Path]]:
@@ -97,14 +128,15 @@ def open_dataset(source: Path, options: ReadOptions) -> Dataset:
             "and train-labels-idx1-ubyte, with or without .gz."
         )
     keys = {"x"}.union(*files.values())
-    parts = {}
-    for split, paths in files.items():
+    for paths in files.values():
         for key in keys - set(paths):
             missing = "images" if key == "x" else "labels"
             raise InputError(
                 f"{folder} lacks the {missing} that go with {min(paths.values()).name}."
             )
-        part = parts[split] = {key: read_idx(path) for key, path in paths.items()}
+    parts, memory = {}, _side_by_side([paths["x"] for paths in files.values()])
+    for split, paths in files.items():
+        part = parts[split] = {key: read_idx(path, memory.get(path)) for key, path in paths.items()}
         if "y" in part and len(part["y"]) != len(part["x"]):
             raise InputError(
                 f"{paths['x']} has {len(part['x'])} images, but {paths['y']} has "

@@ -45,6 +45,9 @@ class Ensemble(Model):
     def interpret(self, outputs: Host) -> tuple[Host, Host | None]:
         return (outputs, None) if self.classes is None else (self._likeliest(outputs), outputs)
 
+    def _predictions(self, outputs: Host) -> Host:
+        return self.interpret(outputs)[0]
+
     def summary(self) -> str:
         return f"{self.members[0].summary()}, in each of {len(self.members)} members"
 

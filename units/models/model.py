@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Device, Graph, InputError, Plan, gradients, open_device
-from mokosh.engine.array import Host
+from mokosh.engine.array import Host, Shape
 from mokosh.engine.errors import suggest
 from mokosh.engine.ladder import Ladder
 from mokosh.engine.random import generator
@@ -33,13 +34,13 @@ from ..wiring import Wiring, as_use, layers_in
 from .inputs import as_rows, by_key, label_numbers
 from .network import Maker, Network, as_graph, describe_network
 from .onnx import write_onnx
+from .runner import Runner
 from .summary import Row, summarize
 
 FORMAT_VERSION = 3  # version 2 is a chain of layers; version 1 also lacks "reading" and "pipeline"
-BATCH_SIZES = (1, 16, 128)  # a plan is compiled for each, when first needed
+BATCH_SIZES = (1, 16, 64, 256)  # a plan is compiled for each, when first needed
+SMALL_BYTES = 2**21  # a batch may be larger than in training, while no array of it exceeds this
 _SLOPE = " by the outputs"  # the key of what `gradients` feeds in; no layer's key ends so
-
-Compiled = tuple[dict[str, Array], Array, Plan, list[Array]]
 
 
 class Model:
@@ -77,7 +78,7 @@ class Model:
         self._target_normalizer = Normalizer.from_state(under(state, "target_normalizer/"))
         self._network = Network(state, custom_layers, _makers or {})
         self._ladder: Ladder | None = None
-        self._plans: dict[object, Compiled] = {}
+        self._runners: dict[object, Runner] = {}
         self._build()
 
     @classmethod
@@ -216,7 +217,7 @@ class Model:
 
     def predict(self, x: Any) -> Host:
         """One label for each sample, or its targets in their original units."""
-        return self.interpret(self.outputs(x))[0]
+        return self._predictions(self.outputs(x))
 
     def probabilities(self, x: Any) -> Host:
         """(samples, classes), in the order of `classes`."""
@@ -227,7 +228,7 @@ class Model:
 
     def interpret(self, outputs: Host) -> tuple[Host, Host | None]:
         """The predictions that `outputs` stand for, and the probabilities of any classes."""
-        activation = self._state["activation"]
+        activation, raw = self._state["activation"], outputs
         if activation == "sigmoid":
             outputs = np.exp(-np.logaddexp(0, -outputs))
         elif activation == "softmax":
@@ -243,10 +244,19 @@ class Model:
             return values[:, 0] if shape == (1,) else values, None
         if outputs.shape[1] < len(self.classes):
             outputs = np.hstack([1 - outputs, outputs])
-        return self._likeliest(outputs), outputs
+        return self._likeliest(raw if self._ranks_classes else outputs), outputs
 
-    def _likeliest(self, probabilities: Host) -> Host:
-        return np.asarray(self._labels[probabilities.argmax(1)])
+    def _predictions(self, outputs: Host) -> Host:
+        return self._likeliest(outputs) if self._ranks_classes else self.interpret(outputs)[0]
+
+    @functools.cached_property
+    def _ranks_classes(self) -> bool:
+        """Whether the largest output is the likeliest class."""
+        return self.classes is not None and self._state["activation"] == "softmax"
+
+    def _likeliest(self, scores: Host) -> Host:
+        labels: Host = self._labels.take(scores.argmax(1))
+        return labels
 
     @functools.cached_property
     def _labels(self) -> Host:
@@ -260,11 +270,14 @@ class Model:
 
         With no pipeline, it may be flat rows, one bare sample, or lack axes of 1.
         """
-        if any(op.key == "x" and "infer" in op.modes for op in self._pipeline.ops):
+        if self._has_pipeline:
             x = self._pipeline.inputs(x) if len(x) else np.empty((0, *self.input_shape))
         return as_rows(x, self.input_shape, self._dtype, "the input", first)
 
     def _conformed(self, x: Any, first: int = 0) -> dict[str, Host]:
+        as_is = type(x) is np.ndarray and (x.dtype, x.shape[1:]) in self._plain_forms and x.ndim
+        if as_is and (x.dtype.kind != "f" or np.count_nonzero(np.isfinite(x)) == x.size):
+            return {"x": x}
         given, samples = by_key(x, list(self._shapes)), {}
         for key, shape in self._shapes.items():
             if key == "x":
@@ -281,6 +294,19 @@ class Model:
                 require_indices(layer, source, samples[source])
         return samples
 
+    @functools.cached_property
+    def _plain_forms(self) -> set[tuple[np.dtype[Any], Shape]]:
+        """The types and shapes of samples that need no more than to be finite."""
+        indexed = any(layer._index_limit is not None for layer in self._network.layers.values())
+        if indexed or self._has_pipeline or [*self._shapes] != ["x"]:
+            return set()
+        shapes = self.input_shape, (math.prod(self.input_shape),)
+        return {(dtype, shape) for dtype in (self._dtype, np.dtype(np.uint8)) for shape in shapes}
+
+    @property
+    def _has_pipeline(self) -> bool:
+        return any(op.key == "x" and "infer" in op.modes for op in self._pipeline.ops)
+
     def _outputs(self, samples: Mapping[str, Host]) -> Host:
         return self._run(samples, None, lambda _, outputs: [outputs[self._network.output]])[0]
 
@@ -291,12 +317,9 @@ class Model:
         pick: Callable[[Mapping[str, Array], Sequence[Array]], list[Array]],
     ) -> list[Host]:
         """`pick` emits or chooses the results, once for each `purpose` and batch size."""
-        count, most = (
-            len(next(iter(samples.values()))),
-            self._state.get("batch_size") or BATCH_SIZES[-1],
-        )
-        size = next((size for size in BATCH_SIZES if count <= size <= most), most)
-        if (size, purpose) not in self._plans:
+        count, sizes = len(next(iter(samples.values()))), self._batch_sizes
+        size = sizes[bisect_left(sizes, count, 0, len(sizes) - 1)]
+        if (runner := self._runners.get((size, purpose))) is None:
             self._ladder = self._ladder or Ladder(
                 self._device or open_device(), allowed=self._fallback
             )
@@ -307,21 +330,15 @@ class Model:
                 wanted = pick(inputs, outputs)
             with self._ladder.in_charge():
                 plan = Plan(graph, self._ladder.device, keep=wanted)
-            self._plans[size, purpose] = inputs, keys, plan, wanted
-        inputs, keys, plan, wanted = self._plans[size, purpose]
-        results = [np.empty((count, *x.shape[1:]), x.dtype) for x in wanted]
-        for start in range(0, count, size):
-            live = min(size, count - start)
-            for key, array in inputs.items():
-                array.map_write()[:live] = samples[key][start : start + live].reshape(
-                    live, *array.shape[1:]
-                )
-            if keys.storage in plan.operands:
-                keys.mem = np.arange(start, start + size)
-            plan.run()
-            for values, array in zip(results, wanted, strict=True):
-                values[start : start + live] = array.map_read()[:live]
-        return results
+            runner = self._runners[size, purpose] = Runner(plan, inputs, keys, wanted)
+        return runner(samples, count)
+
+    @functools.cached_property
+    def _batch_sizes(self) -> list[int]:
+        widest = max(map(math.prod, [*self._shapes.values(), *(row.shape for row in self._rows)]))
+        small = [n for n in BATCH_SIZES if n * widest * self._dtype.itemsize <= SMALL_BYTES]
+        most = max([*small, self._state.get("batch_size") or 128])
+        return [*(n for n in BATCH_SIZES if n < most), most]
 
     def _emit(
         self, size: int, build: Callable[[Layer, Any], None] | None = None

@@ -13,9 +13,9 @@ import numpy as np
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, InputError
 from mokosh.engine.fusion import prune
-from mokosh.engine.graph import storages
+from mokosh.engine.graph import emit, result, storages
 from mokosh.engine.storage import to_json, write_file
-from mokosh.kernels.onnx import IR_VERSION, OPSET, OnnxGraph
+from mokosh.kernels.onnx import IR_VERSION, OPSET, Named, OnnxGraph
 from mokosh.loaders.extras import require
 
 if TYPE_CHECKING:
@@ -76,11 +76,13 @@ def _results(model: Model, outputs: Array) -> dict[str, Array]:
     """`Model.interpret`, as ops. A class is given by its number."""
     state, values = model._state, outputs
     if state["activation"] is not None:
-        values = ops.sigmoid(outputs) if state["activation"] == "sigmoid" else ops.softmax(outputs)
+        values = result(outputs.shape, outputs.dtype)
+        emit(Named(state["activation"].title(), outputs, values))
     if model.classes is not None:
         if values.shape[1] < len(model.classes):
             values = ops.concatenate([1 - values, values])
-        number = ops.cast(ops.argmax(values), np.int64)
+        number = result(values.shape[:-1], np.int64)
+        emit(Named("ArgMax", values, number, axis=-1, keepdims=0))
         return {"prediction": number, "probabilities": values, "outputs": outputs}
     shape, normalizer, count = state["target_shape"], model._target_normalizer, outputs.shape[0]
     if shape is not None and math.prod(shape) * count == values.size:
