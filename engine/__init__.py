@@ -6,7 +6,7 @@ from .autodiff import differentiable, gradients
 from .backends import open_device
 from .background import BackgroundRun
 from .cpu.device import NumpyDevice
-from .device import Device
+from .device import Device, Launch, Tape
 from .errors import DeviceError, InputError, MokoshError, OutOfDeviceMemory, WorkflowError
 from .gates import Condition, Flag
 from .gpu.cuda import CUDADevice
@@ -35,6 +35,7 @@ __all__ = [
     "Graph",
     "InputError",
     "JobUnit",
+    "Launch",
     "MokoshError",
     "NumpyDevice",
     "OpUnit",
@@ -45,6 +46,7 @@ __all__ = [
     "ResultStore",
     "RunFolder",
     "Slave",
+    "Tape",
     "Unit",
     "Workflow",
     "WorkflowError",

@@ -117,6 +117,8 @@ class Status:
         return folder.path if folder is not None and folder.made else None
 
     def _publish(self, *, wait: bool) -> None:
+        if not (self._workflow.folder or self.watchers or self._workflow._background):
+            return  # a reading would make a GPU wait, for nobody
         if progress := self._workflow.progress():
             self._paces.append((time.monotonic(), progress[0]))
             if self.state == "running" and (value := self._workflow._reading()) is not None:

@@ -17,9 +17,8 @@ from mokosh.units import (
 
 
 def build(
-    data="fashion-mnist", widths=(32, 64), hidden=256, dropout=0.2, augment=True, lr=0.003,
-    decay=0.1, epochs=25, validation=0.0,
-):  # fmt: skip
+    data="fashion-mnist", widths=(32, 64), dropout=0.2, augment=True, epochs=25, validation=0.0
+):
     pipeline = [Shift(1), Flip()] if augment else []
     loader = FullBatchLoader(
         open_dataset(data), 128, validation_ratio=validation, pipeline=pipeline
@@ -27,7 +26,7 @@ def build(
     layers = [
         [[Conv2d(n, 3, padding=1, bias=False), MaxPool(2), BatchNorm(), ReLU()] for n in widths],
         [Dropout(dropout)] if dropout else [],
-        [Dense(hidden, bias=False), BatchNorm(), ReLU(), Dense(10)],
+        [Dense(256, bias=False), BatchNorm(), ReLU(), Dense(10)],
     ]
-    solver = AdamW(lr, weight_decay=decay, schedule=WarmUp(0.5, Cosine()))
+    solver = AdamW(0.003, weight_decay=0.1, schedule=WarmUp(0.5, Cosine()))
     return Trainer(loader, layers, loss=CrossEntropy(smoothing=0.1), solver=solver, epochs=epochs)

@@ -1,7 +1,7 @@
 """784-100-10 on MNIST (LeCun, Cortes and Burges): mokosh run examples/mnist_mlp.py
 
-VELES published 1.48% error for these layers, with tanh and plain images. This recipe adds shifts of
-one pixel, which give most of the gain, and also ReLU, AdamW and a cosine schedule.
+It has ReLU, AdamW and a cosine schedule. What takes it past VELES's published 1.48% error is moving
+each image by up to a pixel: compare `shift=0`.
 """
 
 from mokosh.loaders import FullBatchLoader, Shift, open_dataset

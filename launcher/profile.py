@@ -17,7 +17,7 @@ HEADER = ["unit", "kernel", "calls", "us each", "share", "limit", "bound by", "l
 def profile_of(workflow: Workflow) -> str:
     """The kernels that lose most time against their limits come first."""
     spent: defaultdict[Launch, tuple[int, float]] = defaultdict(lambda: (0, 0.0))
-    for launch, calls, seconds in _measurements(workflow):
+    for launch, calls, seconds in measurements(workflow):
         spent[launch] = spent[launch][0] + calls, spent[launch][1] + seconds
     in_python = sum(
         seconds
@@ -55,7 +55,7 @@ def profile_of(workflow: Workflow) -> str:
     return "\n".join([aligned([HEADER, *rows]), *notes])
 
 
-def _measurements(workflow: Workflow) -> Iterator[tuple[Launch, int, float]]:
+def measurements(workflow: Workflow) -> Iterator[tuple[Launch, int, float]]:
     for scheduler in workflow._schedulers():
         for replay in scheduler.replays.values():
             yield from replay.measurements()

@@ -263,6 +263,7 @@ def product_cases():
     # Large enough to be cut for threads in each direction, packed, and summed in chunks.
     for shape in [(61, 101, 787), (263, 521, 259), (9, 7, 5003), (2003, 5, 33), (130, 300, 1100)]:
         yield matmul_case(*shape)
+    yield matmul_case(3, 523, 269)  # so few rows that B is read along its own
     for flips in np.ndindex(2, 2):
         yield matmul_case(37, 1, 301, *map(bool, flips))
         yield matmul_case(1, 37, 301, *map(bool, flips))

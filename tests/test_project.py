@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT, assert_close, idx_files, mokosh, write_folder
+from support import ROOT, SHARED, assert_close, idx_files, mokosh, write_folder
 
 from mokosh.engine import NumpyDevice
 from mokosh.loaders.catalog import SYSTEM_FOLDER
@@ -78,6 +78,23 @@ def test_resnet():
     assert results["epochs"][-1]["valid"]["f1"] > 0.9
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "least"),
+    [("mnist_mlp.py", {}, 0.9852), ("lenet.py", {"epochs": 1}, 0.98)],
+)
+@pytest.mark.skipif(not (SHARED / "data/mnist").is_dir(), reason="needs ../shared/data/mnist")
+def test_the_mnist_examples(name, settings, least):
+    trainer = example(name, data=SHARED / "data/mnist", **settings)
+    assert trainer.run(save=False)["test"]["accuracy"] > least
+
+
+def test_two_convolutions():
+    y = np.arange(1000) % 10  # the brighter, the higher the class
+    np.savez("grey.npz", x=np.random.default_rng(0).normal(y, 0.5, (1, 8, 8, 1000)).T, y=y)
+    results = example("fashion_conv.py", data="grey.npz", epochs=15, validation=0.2).run()
+    assert results["epochs"][-1]["valid"]["accuracy"] > 0.9
+
+
 def test_autoencoder():
     rng = np.random.default_rng(0)
     np.save("stripes.npy", rng.integers(0, 256, (600, 8, 1, 1), np.uint8).repeat(8, axis=2))
@@ -134,6 +151,11 @@ def test_the_docs_links_lead_somewhere_and_ci_runs_the_readmes_test_command():
         x for block in blocks(PAGES[0], "sh") for x in block.splitlines() if "pytest" in x
     ]
     assert command in (ROOT / ".ci/run").read_text().splitlines()
+
+
+def test_the_readmes_chart_shows_the_current_figures():
+    chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["chart"]
+    assert chart() == (ROOT / "docs/speed.svg").read_text("utf-8")
 
 
 @pytest.mark.parametrize("part", PARTS)

@@ -5,18 +5,20 @@ from ..integers import ceil_div
 WINDOW_SECONDS = 0.03  # several of the scheduler's time slices
 FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.06, 2.0  # between trials; doubled when one fails
 BUSY_SHARE = 0.8  # below this share of their cores, the threads are being kept waiting
+FEW_THREADS, SHORT_SECONDS = 4, 20e-6  # with more, a barrier may outweigh so short a kernel
 
 
 class Staffing:
     """Threads that meet at barriers crawl when one of them has to share its core.
 
     So when they get much less processor time than they should, half as many are tried, and kept
-    if they are quicker; more are tried again now and then. The pieces of work stay the same,
-    and so does every bit of the result.
+    if they are quicker; more are tried again now and then. Fewer are also tried where many
+    threads share short kernels. The pieces of work stay the same, and so does every bit.
     """
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, barriers: int = 0) -> None:
         self.threads = self._most = most
+        self._short_trip, self._downwards = barriers * SHORT_SECONDS, False
         self._paces: dict[int, float] = {}  # seconds a trip, by threads
         self._trips, self._wall, self._processor = 0, 0.0, 0.0
         self._crowded_windows = 0
@@ -47,14 +49,15 @@ class Staffing:
             if pace < self._paces[settled]:
                 self._patience = FIRST_WAIT_SECONDS
             else:
-                self.threads, self._patience = (
-                    settled,
-                    min(2 * self._patience, LONGEST_WAIT_SECONDS),
-                )
+                self.threads = settled
+                self._patience = min(2 * self._patience, LONGEST_WAIT_SECONDS)
             self._wait, self._crowded_windows = self._patience, 0
         elif self._wait <= 0:
             # One bad window proves nothing: a thread may just have woken on the wrong core.
             fewer = self._crowded_windows > 1 and self.threads > 1
+            if self.threads > FEW_THREADS and pace < self._short_trip:
+                self._downwards = self.threads == self._most or not self._downwards
+                fewer |= self._downwards
             other = ceil_div(self.threads, 2) if fewer else min(2 * self.threads, self._most)
             if other != self.threads:
                 self._on_trial_against, self.threads = self.threads, other

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..array import ALIGNMENT, Array, Host, aligned_bytes
 from ..device import Launch, Tape
+from ..integers import ceil_div
 from . import team
 from .staffing import Staffing
 
@@ -56,7 +57,9 @@ class _NativeRun:
         assert device.target is not None
         codes: list[Native] = [launch.code for launch in launches]
         self._target = replace(device.target, threads=1, isa="sse")
-        threads = device.workers if any(code.pieces > 1 for code in codes) else 1
+        threads = device.workers
+        while threads > 1 and ceil_div(threads, 2) >= max(code.pieces for code in codes):
+            threads = ceil_div(threads, 2)  # by halves, so that tapes share a few teams
         self._checks = [code.check for code in codes if code.check]
         self._buffers = [[device.memory_of(a) for a in launch.arrays] for launch in launches]
         self._addresses = [np.array([b.ctypes.data for b in x], np.int64) for x in self._buffers]
@@ -73,7 +76,7 @@ class _NativeRun:
         self._scratch = device.allocate(stride * threads)
         self._job = (self._entries.ctypes.data, len(codes))
         self._memory = (self._scratch.ctypes.data, stride)
-        self._staffing = Staffing(threads)
+        self._staffing = Staffing(threads, int(self._entries[:, team.BARRIER].sum()))
         self._seconds = 0.0
         self._alone = None
         if threads == 1:

@@ -56,7 +56,7 @@ class Winograd:
 
         def cycles(strips: int) -> float:
             product = best_panel(self.target, strips * self.across, self.filters, self.lanes)[0]
-            return product * ceil_div(self.strips, strips)
+            return product * ceil_div(self.strips, strips * self.target.threads)
 
         return min(range(most, most * 2 // 3, -1), key=cycles)
 
@@ -143,6 +143,8 @@ class Winograd:
 
     def _kernel(self, name: str, spare: int) -> Kernel:
         pieces = self.target.pieces(self.cycles(), self.blocks, spare=spare)
+        if pieces > self.target.threads and self.blocks < 3 * pieces:
+            pieces = self.blocks  # or some would be twice as long as others
         k = Kernel(name, (*self.window.images, self.r, self.r, self.filters), self.target, pieces)
         products = self.strips * self.across * self.n**2 * self.channels * self.filters
         k.multiply_adds = products * self.like.dtype.itemsize // 4

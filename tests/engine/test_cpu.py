@@ -143,3 +143,13 @@ def test_threads_respect_affinity_quotas_and_hyperthreads(files, expected, tmp_p
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == expected
+
+
+def test_many_threads_are_cut_down_where_their_barriers_cost_more_than_they_gain():
+    staffing, spent = Staffing(64, barriers=10), Counter()
+    while spent.total() < 60:
+        threads, trips = staffing.threads, staffing.portion(10**6)
+        wall = trips * (3e-4 / threads + 1.2e-6 * threads)
+        staffing.report(trips, wall, wall * threads)
+        spent[threads] += wall
+    assert spent[16] > 0.9 * spent.total()

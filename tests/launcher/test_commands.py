@@ -124,7 +124,8 @@ def test_a_run_is_not_overwritten_unasked_and_a_failure_exits_with_1(capsys):
     assert "--overwrite" in in_process(capsys, *RUN, "--out", "run")[2]
     status, _, error = in_process(capsys, *RUN, "lr=1e38", "--out", "run", "--overwrite")
     assert status == 1 and "NaN or infinite at step" in error
-    assert sorted(x.name for x in Path("run").rglob("*.*")) == [".lock", "log.txt", "run.json"]
+    left = sorted(x.name for x in Path("run").rglob("*.*"))
+    assert left == [".lock", "log.txt", "run.json", "status.json"]
     assert "ERROR the training loss" in Path("run/log.txt").read_text()
 
 
@@ -195,3 +196,27 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_ends_the_run_cleanly():
         assert (process.wait(), process.stderr.read()) == (130, b"interrupted\n")
     os.close(ours)
     assert Path("run/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-numba"]])
+def test_profile_puts_each_kernel_beside_its_limit(flags):
+    done = mokosh(*RUN, "epochs=20", "hidden=900", "--backend", "numpy", "--profile", *flags)
+    table = done.stdout[done.stdout.index("\nunit ") :].splitlines()[2:]
+    shares = [
+        float(re.search(r"([\d.]+)%", line)[1]) for line in table if re.search(r"%(?!\.)", line)
+    ]
+    shares += map(float, re.findall(r"([\d.]+)%\.", "\n".join(table)))
+    assert done.returncode == 0 and 97 < sum(shares) < 103
+    if not flags:
+        assert re.search(
+            r"^Dense1 +matmul_60x900x60 +60 .* (arithmetic|memory) ", done.stdout, re.M
+        )
+        assert re.search(r"limit of arithmetic is [1-9]\d* GFLOP/s", table[-1])
+
+
+def test_only_a_run_that_compiles_says_so_and_none_of_it_needs_numbas_front_end():
+    env = {"MOKOSH_CACHE": str(Path("empty").absolute()), "PYTHONPROFILEIMPORTTIME": "1"}
+    first, second = (mokosh(*RUN, "epochs=1", "--backend", "numpy", env=env) for _ in range(2))
+    assert [x.stdout.count("compiling") for x in (first, second)] == [1, 0]
+    assert " llvmlite.binding" in first.stderr and " numba\n" not in first.stderr
+    assert not re.search("numba|llvmlite|numpy", mokosh("--help", env=env).stderr)

@@ -223,7 +223,7 @@ def test_an_ensemble_takes_image_files_bare_or_in_a_form(capsys):
     [
         (["--host", "0.0.0.0"], "needs a token"),
         (["--token-file", "short"], "16 to 1024"),
-        (["--port", "-1"], "--port must"),
+        (["--port", "-1"], "a port must"),
     ],
 )
 def test_bad_options_exit_with_2(options, message, capsys, monkeypatch):

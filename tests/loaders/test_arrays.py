@@ -197,3 +197,17 @@ def test_another_package_can_add_a_format():
     Path("p.txt").write_text(json.dumps({"points": [[1, 2, "a"], [3, 4, "b"]]}))
     found = json.loads(mokosh("inspect", "p.txt", "--json", env={"PYTHONPATH": "site"}).stdout)
     assert (found["shape"], found["classes"]) == ([2], ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        (np.s_[:20], np.s_[20:]),
+        (np.s_[10:], np.s_[:10]),
+        (np.s_[:9], np.s_[20:]),
+        (np.s_[::2],) * 2,
+    ],
+)
+def test_splits_keep_their_own_rows_wherever_they_lie(train, test):
+    data = Dataset.from_arrays(X[train], Y[train], test=(X[test], Y[test]))
+    assert np.array_equal([data[at]["x"] for at in range(len(data))], [*X[train], *X[test]])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -88,7 +89,10 @@ def test_a_run_folder_of_version_2_resumes():
     trainer = stored_run()
     trainer.prepare(out="run", resume=True)
     assert trainer.progress()[0] == 6
-    assert_close(trainer.run()["epochs"][2]["valid"]["loss"], 1.042854, 1e-4)
+    arrays = [x for _, x in sorted(trainer.state().items()) if isinstance(x, np.ndarray)]
+    assert zlib.crc32(b"".join(x.tobytes() for x in arrays)) == 2494443797
+    # Not the validation loss: AdamW makes steps of the rounding in a bias that BatchNorm cancels.
+    assert_close(trainer.run()["epochs"][2]["train"]["loss"], 0.734072, 1e-6)
 
 
 def test_a_results_store_of_version_1():
