@@ -194,7 +194,7 @@ class _Product:
                 width,
                 lambda r, at, size: self.resumes.choose(sums.load(r * self.n + at, size), 0),
             )
-        if self.chunks == 1 and self.m * self.n * self.a.dtype.itemsize > self.target.l2_bytes:
+        if self.chunks == 1 and self.m * self.n * self.a.dtype.itemsize > self.target.l2_bytes // 4:
             for r in range(height):
                 for at in range(0, width, 64 // self.a.dtype.itemsize):
                     self.grid.prefetch(row + r, column + at)
