@@ -1,6 +1,9 @@
 """The matrix product: tiles over packed panels of B, blocked for the caches and the threads."""
 
+from collections.abc import Iterator
+
 from mokosh.engine import Array
+from mokosh.engine.array import ALIGNMENT
 from mokosh.engine.cpu.ir import Index, Kernel, Pointer
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph import result
@@ -10,9 +13,10 @@ from ..expr import Formula, load
 from ..reduction import Reduction
 from .nest import nest_kernels, sum_partials
 from .pointwise import Grid
-from .tile import Tile, best_panel, best_rows, pack
+from .tile import UNROLL, Tile, best_panel, best_rows, pack
 
 DEEPEST = 1024  # a tile's rows of A, this long, still fit the first-level cache
+LONGEST_STRETCH = 32  # steps: time enough for a row of the output to arrive
 MOST_PIECES_A_THREAD = 16
 STRIP_TILES = 8  # how many tiles' worth of a transposed A are packed at once
 
@@ -78,8 +82,9 @@ class _Product:
         size, target = self.a.dtype.itemsize, self.target
         rows, panels = ceil_div(self.m, self.m_cuts), ceil_div(self.panels, self.n_cuts)
         share = ceil_div(self.depth, self.depth_cuts)
-        # Few rows use a panel too little to repay a copy.
-        self.packs_b = self.b_strides[1] != 1 or rows > 2 * self.height
+        # Few rows use a panel too little to repay a copy, and few panels are compact as they lie.
+        few = rows <= 2 * self.height
+        self.packs_b = self.b_strides[1] != 1 or not (few or self.panels <= 2)
         # Then a large B is best read along its rows, a few at a time.
         streams = not self.packs_b and self.b.nbytes > target.l2_bytes and self.n * size >= 1024
         self.chunk = ceil_div(share, ceil_div(share, 16 * rows if streams else DEEPEST))
@@ -143,9 +148,9 @@ class _Product:
             for column, width in k.tiles(self.n, self.width, panels):
                 tile = self._begin(row, column, height, width)
                 pitch = self.width if self.packs_b else self.b_strides[0]
-                tile.accumulate(
-                    rows, offsets, step, panel(column), pitch, depth, packed=self.packs_b
-                )
+                for first, count in self._stretches(row, column, height, width, depth):
+                    left, right = rows + first * step, panel(column) + first * pitch
+                    tile.accumulate(left, offsets, step, right, pitch, count, packed=self.packs_b)
                 self._finish(tile, row, column)
 
         if self.packs_b:
@@ -194,11 +199,24 @@ class _Product:
                 width,
                 lambda r, at, size: self.resumes.choose(sums.load(r * self.n + at, size), 0),
             )
-        if self.chunks == 1 and self.m * self.n * self.a.dtype.itemsize > self.target.l2_bytes // 4:
-            for r in range(height):
-                for at in range(0, width, 64 // self.a.dtype.itemsize):
-                    self.grid.prefetch(row + r, column + at)
         return Tile(self.k, self.a.dtype, height, width)
+
+    def _stretches(
+        self, row: Index, column: Index, height: int, width: int, depth: Index
+    ) -> Iterator[tuple[Index, Index]]:
+        """Parts of a tile's depth. Before each, one row of a large output is asked for: to ask
+        for all at once would stall the tile's own loads."""
+        size, length = self.a.dtype.itemsize, 0
+        if self.chunks == 1 and self.m * self.n * size > self.target.l2_bytes // 4:
+            length = min(self.depth // height // UNROLL * UNROLL, LONGEST_STRETCH)
+            length *= length > UNROLL
+            for r in self.k.loop(0, height) if length else range(height):
+                for at in range(0, width, ALIGNMENT // size):
+                    self.grid.prefetch(row + r, column + at)
+                if length:
+                    yield r * length, length
+        if not length or height * length < self.depth:
+            yield height * length, depth - height * length
 
     def _finish(self, tile: Tile, row: Index, column: Index) -> None:
         for r, at, size, value in tile.results():

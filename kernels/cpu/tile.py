@@ -1,6 +1,8 @@
 """The register tile: the one inner loop behind matrix products and convolutions."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add
 from typing import Any, Literal
 
 import numpy as np
@@ -13,12 +15,14 @@ from .pointwise import vectors
 
 UNROLL = 4
 MOST_ROWS = 12
+FOLD_GAIN = {1: 1, 2: 1.75, 4: 3}  # less than the folds, as B has to be shuffled
 
 
-def _cycles(rows: int, count: int) -> float:
+def _cycles(target: Target, rows: int, count: int) -> float:
     """One step of a tile of `rows` by `count` vectors, on a core with two multiply-add units and
     two loads a cycle. Each sum waits four cycles for the one before; loads at the limit stall."""
-    fetching = 0.03 * rows + 0.12 * count  # a vector of B often comes from the second cache
+    # A vector of B often comes from the second cache. Many rows of A crowd the sets of the first.
+    fetching = (0.1 if target.isa == "avx512" else 0.03) * rows + 0.12 * count
     return max(rows * count / 2, 0.6 * (rows + count), 4) + fetching
 
 
@@ -26,33 +30,47 @@ def _cover(length: int, size: int) -> list[int]:
     return [size] * (length // size) + [length % size] * (length % size > 0)
 
 
+def _folds(width: int, lanes: int) -> int:
+    return 4 if 4 * width <= lanes else 2 if 2 * width <= lanes else 1
+
+
+def _in_runs(offsets: Sequence[int], length: int) -> bool:
+    return list(offsets) == [x + i for x in offsets[::length] for i in range(length)]
+
+
 def best_rows(target: Target, rows: int, count: int) -> tuple[float, int]:
     """The cycles a step, and the tile height, that cover `rows` best at `count` vectors wide."""
     # A tile also holds one row of B and one broadcast element of A.
     most = min(MOST_ROWS, rows, (target.registers - count - 1) // count)
-    cost, height = min(
-        (rows // size * _cycles(size, count) + (rows % size and _cycles(rows % size, count)), -size)
-        for size in range(1, most + 1)
-    )
-    return cost, -height
+
+    def cycles(size: int) -> float:
+        whole, rest = divmod(rows, size)
+        return whole * _cycles(target, size, count) + (rest and _cycles(target, rest, count))
+
+    height = min(range(most, 0, -1), key=cycles)
+    return cycles(height), height
 
 
 def best_panel(target: Target, rows: int, columns: int, lanes: int) -> tuple[float, int]:
     """The cycles a step, and the panel width, that cover `rows` by `columns` best, when each
     panel may have its own tile height."""
-    total = ceil_div(columns, lanes)
-    cost, count = min(
-        (sum(best_rows(target, rows, part)[0] for part in _cover(total, count)), count)
-        for count in range(1, min(total, 4 if rows > 2 else 6) + 1)
+
+    def panel(width: int) -> float:
+        return best_rows(target, rows, ceil_div(width, lanes))[0] / FOLD_GAIN[_folds(width, lanes)]
+
+    # A very wide tile pays where it leaves only a folded one, so that A is read about once.
+    widest = 6 if rows <= 2 or (target.isa == "avx512" and columns <= 6.5 * lanes) else 4
+    return min(
+        (sum(map(panel, _cover(columns, count * lanes))), count * lanes)
+        for count in range(1, min(ceil_div(columns, lanes), widest) + 1)
     )
-    return cost, count * lanes
 
 
 class Tile:
     """`rows` by `width` sums, kept in registers. `start(row, column, lanes)` loads them.
 
-    A tile of half a vector or less works on pairs: its odd lanes take every second step, or every
-    second row, whichever of the two lie side by side in A.
+    A tile of half a vector or less is folded: two or four neighbouring lanes share a column, and
+    take as many steps or rows at once, whichever of the two lie side by side in A.
     """
 
     def __init__(
@@ -65,8 +83,8 @@ class Tile:
     ) -> None:
         self._k, self._lanes = kernel, kernel.target.lanes(dtype)
         self._vectors = list(vectors(width, self._lanes))
-        self._narrow = start is None and 2 * width <= self._lanes
-        self._paired: Literal["steps", "rows"] | None = None
+        self._folds = _folds(width, self._lanes) if start is None else 1
+        self._folded: Literal["steps", "rows"] | None = None
         zero = kernel.constant(0, dtype, self._lanes)
         self._sums = [
             [Variable(start(row, *v).resize(self._lanes) if start else zero) for v in self._vectors]
@@ -91,15 +109,15 @@ class Tile:
         # With few channels, rows meet the same elements. To keep those, LLVM would spill the sums.
         places = {offset + i * a_step for offset in a_rows for i in range(UNROLL)}
         overlap = len(places) < UNROLL * len(a_rows)
-        if self._narrow and a_step == 1:
-            self._paired = "steps"
-        elif self._narrow and [x + 1 for x in a_rows[::2]] == list(a_rows[1::2]):
-            self._paired = "rows"
+        while self._folds > 1 and a_step != 1 and not _in_runs(a_rows, self._folds):
+            self._folds //= 2
+        if self._folds > 1:
+            self._folded = "steps" if a_step == 1 else "rows"
 
         def steps(first: Index, count: int) -> None:
             left, right = a + first * a_step, b + first * b_step
-            if self._paired:
-                self._add_pairs(left, a_rows, a_step, right, b_step, count)
+            if self._folded:
+                self._add_folded(left, a_rows, a_step, right, b_step, count)
                 return
             for i in range(count):
                 row = [
@@ -121,38 +139,45 @@ class Tile:
         for first in self._k.loop(whole, depth):
             steps(first, 1)
 
-    def _add_pairs(
+    def _add_folded(
         self, a: Pointer, a_rows: Sequence[int], a_step: int, b: Pointer, b_step: int, count: int
     ) -> None:
-        half, sums = self._lanes // 2, [total for (total,) in self._sums]
-        rows = [b.load(i * b_step, self._vectors[0][1]).resize(half) for i in range(count)]
-        weave = [lane // 2 + lane % 2 * half for lane in range(self._lanes)]
+        folds, lanes, sums = self._folds, self._lanes, [total for (total,) in self._sums]
+        part = lanes // folds
+        rows = [b.load(i * b_step, self._vectors[0][1]).resize(part) for i in range(count)]
 
-        def add(total: Variable, offset: int, size: int, values: Value) -> None:
-            pair = a.load(offset, size).resize(2).shuffle([0, 1] * half)
-            total.set(pair.multiply_add(values, total.get()))
+        def include(total: Variable, offset: int, size: int, values: Value) -> None:
+            run = a.load(offset, size).resize(folds).shuffle([*range(folds)] * part)
+            total.set(run.multiply_add(values, total.get()))
 
-        if self._paired == "steps":
-            for i in range(0, count, 2):
-                values = rows[i].shuffle(weave, *rows[i + 1 : i + 2])
+        if self._folded == "steps":
+            for i in range(0, count, folds):
+                joined = rows[i : i + folds] + [rows[0].like(0)] * (i + folds - count)
+                while len(joined) > 1:
+                    pairs = zip(joined[::2], joined[1::2], strict=True)
+                    joined = [x.shuffle(range(2 * x.lanes), y) for x, y in pairs]
+                values = joined[0].shuffle([x // folds + x % folds * part for x in range(lanes)])
                 for total, offset in zip(sums, a_rows, strict=True):
-                    add(total, offset + i, min(2, count - i), values)
+                    include(total, offset + i, min(folds, count - i), values)
             return
-        for i, row in enumerate(rows):  # odd steps have sums of their own, so that none waits
-            values = row.shuffle(weave, row)
-            for total, offset in zip(sums[i % 2 :: 2], a_rows[::2], strict=True):
-                add(total, offset + i * a_step, 2, values)
+        for i, row in enumerate(rows):  # neighbouring steps have their own sums, so none waits
+            values = row.shuffle([lane // folds for lane in range(lanes)])
+            for total, offset in zip(sums[i % folds :: folds], a_rows[::folds], strict=True):
+                include(total, offset + i * a_step, folds, values)
 
     def results(self) -> Iterator[tuple[int, int, int, Value]]:
         """Each vector's row, first column, lane count and value."""
-        if self._paired:
+        if self._folded:
             size, totals = self._vectors[0][1], [total.get() for (total,) in self._sums]
-            lanes = [range(0, 2 * size, 2), range(1, 2 * size, 2)]
+            folds = self._folds
+            lanes = [range(fold, self._lanes, folds) for fold in range(folds)]
             for row, total in enumerate(totals):
-                if self._paired == "steps":
-                    yield row, 0, size, total.shuffle(lanes[0]) + total.shuffle(lanes[1])
+                if self._folded == "steps":
+                    value = reduce(add, [total.shuffle(fold) for fold in lanes])
                 else:
-                    yield row, 0, size, (total + totals[row ^ 1]).shuffle(lanes[row % 2])
+                    first = row - row % folds
+                    value = reduce(add, totals[first : first + folds]).shuffle(lanes[row % folds])
+                yield row, 0, size, value.resize(size)
             return
         for row, sums in enumerate(self._sums):
             for (at, size), variable in zip(self._vectors, sums, strict=True):

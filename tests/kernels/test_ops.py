@@ -7,7 +7,7 @@ from support import GuardedDevice, assert_close, compute
 
 from mokosh.engine import Array, Graph, NumpyDevice, Plan
 from mokosh.engine.cpu import compiler, team
-from mokosh.engine.cpu.target import Target
+from mokosh.engine.cpu.target import Target, host_target
 from mokosh.engine.fusion import optimize
 
 
@@ -34,7 +34,7 @@ def test_tuned_form_and_gradients_match_the_reference(case, dtype, threads):
 
 
 @over([case for case in CASES if not case.name.startswith("remainder")][::3])
-@pytest.mark.parametrize("isa", ["avx512", "neon"])
+@pytest.mark.parametrize("isa", sorted({"avx2", "avx512", "neon"} - {host_target(1).isa}))
 def test_other_instruction_sets_tile_shapes_run(case, isa):
     check_parity(case, "float32", isa=isa, threads=3)
 
@@ -45,6 +45,13 @@ def test_every_tile_remainder(isa):
     for extra in range(1, widest + 1):
         case = matmul_case(24 + extra % 13, widest + extra, 4 + extra % 4, flip_b=extra % 2 == 0)
         check_parity(replace(case, smooth=False), "float32", isa=isa)
+
+
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+@pytest.mark.parametrize("flip_a", [False, True])
+@pytest.mark.parametrize(("m", "n", "k"), [(24, 2, 9), (22, 99, 7), (14, 88, 6), (347, 100, 107)])
+def test_folded_tiles_and_outputs_that_are_fetched_ahead(m, n, k, flip_a, isa):
+    check_parity(replace(matmul_case(m, n, k, flip_a), smooth=False), "float32", isa=isa)
 
 
 @pytest.mark.parametrize("extra", range(1, 13))
