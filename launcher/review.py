@@ -22,6 +22,7 @@ FORMAT_VERSION = 1
 MOST_SAMPLES, MOST_CLASSES, MISTAKES = 10_000, 20, 12
 THUMBNAIL = 96  # pixels
 MOST_SHARE = 0.005  # of the time, while the run goes on
+FIRST_WAIT_SECONDS = 15  # the first review also compiles, so its time is no guide
 
 
 @contextmanager
@@ -39,7 +40,8 @@ def reviewing(workflow: Workflow, folder: Path, *, live: bool) -> Iterator[None]
                 write_file(folder / REVIEW, to_json(facts).encode())
         except Exception as error:  # a picture is never worth a run
             logging.getLogger("mokosh").debug("the model cannot be reviewed: %s", error)
-        due = started + (time.monotonic() - started) / MOST_SHARE
+        wait = (time.monotonic() - started) / MOST_SHARE
+        due = started + (wait if due else min(wait, FIRST_WAIT_SECONDS))
 
     def on_event(event: Event) -> None:
         if event.kind == "epoch" and time.monotonic() >= due:
