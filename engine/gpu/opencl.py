@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ _RUNTIME_HINT = (
     "A GPU's driver brings one (on Debian: nvidia-opencl-icd, intel-opencl-icd or "
     "mesa-opencl-icd); `pip install 'pyopencl[pocl]'` brings one for the CPU."
 )
+_TOO_OLD = "this build is too old for the processor; try the system's (Debian: pocl-opencl-icd)."
 
 
 def _pyopencl() -> Any:
@@ -48,7 +50,12 @@ def _devices(cl: Any) -> list[Any]:
     found, failures = [], []
     for platform in platforms:
         try:
-            found += [x for x in platform.get_devices() if x.available and x.compiler_available]
+            for device in platform.get_devices():
+                # PoCL offers a processor that its LLVM does not know, and then compiles nothing.
+                if "HSTR:" in device.version and re.search(r"x86_64-.*-generic$", device.version):
+                    failures.append(f" {platform.name}: {_TOO_OLD}")
+                elif device.available and device.compiler_available:
+                    found.append(device)
         except cl.Error as error:
             failures.append(f" {platform.name}: {error}.")
     if not found:

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -453,6 +454,14 @@ def test_devices_explains_a_missing_cuda_package(stand_in):
 def test_a_missing_opencl_runtime_is_explained(monkeypatch):
     monkeypatch.setattr(pytest.importorskip("pyopencl"), "get_platforms", list)
     with pytest.raises(InputError, match=r"no OpenCL runtime has a device.*pyopencl\[pocl\]"):
+        OpenCLDevice()
+
+
+def test_a_pocl_that_cannot_compile_for_this_processor_is_explained(monkeypatch):
+    device = SimpleNamespace(version="OpenCL 3.0 PoCL HSTR: pthread-x86_64-pc-linux-gnu-generic")
+    platform = SimpleNamespace(name="PoCL", get_devices=lambda: [device])
+    monkeypatch.setattr(pytest.importorskip("pyopencl"), "get_platforms", lambda: [platform])
+    with pytest.raises(InputError, match="PoCL: this build is too old for the processor"):
         OpenCLDevice()
 
 

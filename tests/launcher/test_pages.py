@@ -271,7 +271,8 @@ def test_off_loopback_no_server_starts_without_a_token(command, capsys, monkeypa
 
 @pytest.mark.parametrize(("lines", "status"), [("open('go', 'w'); run.result()", 0), ("", 130)])
 def test_interactive(lines, status):
-    look = "print('shape', workflow.layers[0].parameters['weights'].mem.shape, run.done)"
+    # One string, as the run's own lines may come between the parts of a print.
+    look = """print(f"shape {workflow.layers[0].parameters['weights'].mem.shape} {run.done}")"""
     words = [
         "run",
         SCRIPT,
