@@ -9,7 +9,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,9 @@ class RunFolder:
         if resume and overwrite:
             raise InputError("--resume keeps the run that --overwrite would replace. Pass one.")
         self.resume, self.seed, self.made = resume, 0, False
-        self._path = None if path is None else Path(path)
+        with self._making():  # absolute, as a notebook may change directory beside its run
+            self._path = None if path is None else Path(path).absolute()
+            self._runs = None if self._path else Path("runs").absolute()
         self._name = re.sub(r"[^\w.-]+", "-", name)
         self._config = dict(config or {})
         self._overwrite = overwrite
@@ -112,12 +114,12 @@ class RunFolder:
             return
         if not self.resume:
             raise InputError(
-                f"{path} already holds a run. Choose another folder, or pass --resume or "
+                f"{self} already holds a run. Choose another folder, or pass --resume or "
                 "--overwrite."
             )
         if not self.snapshots() and ((path / RESULT).exists() or read_marker(path)["version"] < 2):
             raise InputError(
-                f"{path} holds a run with no snapshots, which starting anew would replace. "
+                f"{self} holds a run with no snapshots, which starting anew would replace. "
                 "Choose another folder, or pass --overwrite."
             )
 
@@ -134,6 +136,12 @@ class RunFolder:
             self._write_marker(self._path)
         return self._path
 
+    def __str__(self) -> str:
+        """As a user would type it: from the working directory, if it lies under that."""
+        with suppress(ValueError, OSError):
+            return str(self._path and self._path.relative_to(Path.cwd()))
+        return str(self._path)
+
     def hold(self) -> None:
         """Keep other runs out until `release`."""
         if self._lock is not None or self._path is None:
@@ -147,7 +155,7 @@ class RunFolder:
                 self._lock = FileLock(self._path / ".lock")
         if self.made and read_marker(self._path).get("id") != self._id:
             self.release()
-            raise InputError(f"another run has taken over {self._path} since this one stopped.")
+            raise InputError(f"another run has taken over {self} since this one stopped.")
 
     def release(self) -> None:
         if self._lock is not None:
@@ -201,7 +209,7 @@ class RunFolder:
             yield
         except BlockingIOError as error:
             raise InputError(
-                f"another run is using {self._path}. Wait for its end, or choose another folder."
+                f"another run is using {self}. Wait for its end, or choose another folder."
             ) from error
         except OSError as error:
             raise InputError(
@@ -233,9 +241,10 @@ class RunFolder:
 
     def _claim_new(self) -> Path:
         stem = f"{self._name}-{time.strftime('%Y%m%d-%H%M%S')}"
-        Path("runs").mkdir(exist_ok=True)
+        assert self._runs is not None
+        self._runs.mkdir(exist_ok=True)
         for attempt in itertools.count(1):
-            path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+            path = self._runs / (stem if attempt == 1 else f"{stem}-{attempt}")
             try:
                 path.mkdir()
             except FileExistsError:

@@ -411,7 +411,7 @@ class Workflow(Unit):
         """Called on the outermost workflow, wherever a run could go on from."""
         if self._must_save_or_stop():
             if self._snapshot_if_possible() and self.interrupts.pending and self.folder is not None:
-                self.log.info("saved. To go on: --resume --out %s", self.folder.path)
+                self.log.info("saved. To go on: --resume --out %s", self.folder)
             self.interrupts.raise_pending()
 
     def _snapshot_if_possible(self) -> bool:

@@ -99,6 +99,7 @@ def _run(args: Namespace, logs: Logs, recipe: Recipe) -> None:
     if args.test and (args.dry_run or args.resume):
         raise InputError("--test neither resumes nor rehearses. Leave the other option out.")
     options: dict[str, Any] = {"seed": _seed_of(args), "fallback": not args.no_fallback}
+    result_file = args.result_file and Path(args.result_file).absolute()
     master, page, folder = _master(args, logs), _status_page(args), None
     if not (args.test or args.dry_run):
         folder = RunFolder(
@@ -124,7 +125,7 @@ def _run(args: Namespace, logs: Logs, recipe: Recipe) -> None:
         }
         workflow.prepare(out=folder, **options)
         logs.add_file(folder.path / LOG, last=True)
-        workflow.log.info("run folder: %s", folder.path)
+        workflow.log.info("run folder: %s", folder)
         _draw(workflow, args.workflow_graph)
         with (
             page.showing(folder.path) if page else nullcontext(),
@@ -133,8 +134,8 @@ def _run(args: Namespace, logs: Logs, recipe: Recipe) -> None:
             nullcontext() if args.interactive else showing_progress(workflow),
         ):
             results = run_at_prompt(workflow) if args.interactive else workflow.run()
-    if args.result_file:
-        write_file(Path(args.result_file), f"{to_json(results, indent=2)}\n".encode())
+    if result_file:
+        write_file(result_file, f"{to_json(results, indent=2)}\n".encode())
     if args.timings:
         for unit, (runs, seconds) in workflow.timings().items():
             print(f"{unit:<32} {runs:>10,} runs {seconds:>10.3f} s")

@@ -147,7 +147,7 @@ def test_a_full_disk_is_an_error_and_the_earlier_snapshot_is_whole(whole):
             )
 
     try:
-        with pytest.raises(MokoshError, match=r"cannot write run/snapshots/000002"):
+        with pytest.raises(MokoshError, match=r"cannot write .*run/snapshots/000002"):
             network(hook("before_epoch", fill)).run(out="run", snapshot_epochs=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -55,6 +55,22 @@ def test_looking_pausing_and_stopping_change_no_bit(backend, opencl):
     )
 
 
+@pytest.mark.parametrize("out", ["run", None])
+def test_a_run_keeps_its_folder_when_the_user_changes_directory(out, monkeypatch):
+    trainer, home = trainer_of(10**6), Path.cwd()
+    run = trainer.run_in_background(out=out)
+    until(lambda: trainer.history)
+    (home / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    run.stop()
+    trainer.epochs = len(trainer.history) + 2
+    trainer.run()
+    (folder,) = home.glob(out or "runs/*")
+    assert len((folder / "metrics.jsonl").read_text().splitlines()) == trainer.epochs
+    assert status.read_status(folder)["state"] == "finished" and not any(Path().iterdir())
+    assert str(trainer.folder) == str(folder)
+
+
 def test_a_failure_is_raised_by_result_and_stands_in_the_status():
     trainer = trainer_of(50, lr=1.2)
     with pytest.raises(MokoshError, match="NaN or infinit"):
