@@ -128,8 +128,8 @@ class Snapshots:
             return
         if paths:
             raise InputError(
-                f"every snapshot in {paths[0].parent} is damaged. To start anew, pass --overwrite "
-                "in place of --resume."
+                f"every snapshot in {self._folder}/{SNAPSHOTS} is damaged. To start anew, pass "
+                "--overwrite in place of --resume."
             )
 
     def _units(self) -> list[Unit]:

@@ -20,7 +20,7 @@ from mokosh.engine import Unit, snapshots
 from mokosh.loaders import Cutout, Flip, Shift
 
 STARTING, TRAINING, SAVING = range(3)
-doing = mmap.mmap(-1, 1)
+doing, steps = mmap.mmap(-1, 1), mmap.mmap(-1, 1)
 
 
 class Tally(Unit):
@@ -30,7 +30,7 @@ class Tally(Unit):
 
     def run(self):
         self.total += float(self.value.mem)
-        doing[0] = TRAINING
+        doing[0], steps[0] = TRAINING, min(steps[0] + 1, 255)
         time.sleep(0.0005)
 
 
@@ -51,7 +51,7 @@ def train(out, **options):
 
 
 def start(*args, **options):
-    doing[0] = STARTING
+    doing[0], steps[0] = STARTING, 0
     if process := os.fork():
         return process
     try:
@@ -77,11 +77,12 @@ def main(kills):
     rng, hits = random.Random(0), []
     for attempt in range(kills):
         process = start("killed", resume=True, snapshot_seconds=0.004)
-        deadline = time.monotonic() + (60 if attempt % 10 else rng.uniform(0, 0.1))
-        while doing[0] == STARTING and time.monotonic() < deadline:
+        # By its progress rather than by the clock, so that a slow machine gets as far.
+        least, moment = rng.randint(1, 12), rng.choice([TRAINING, SAVING, None])
+        while attempt % 10 and (steps[0] < least or moment not in (doing[0], None)):
             assert os.waitpid(process, os.WNOHANG) == (0, 0)
-            time.sleep(0.001)
-        time.sleep(rng.uniform(0, 0.04))
+            time.sleep(0.0002)
+        time.sleep(rng.uniform(0, 0.1 if attempt % 10 == 0 else 0.0005 if moment else 0.02))
         os.kill(process, signal.SIGKILL)
         assert os.waitpid(process, 0)[1] == signal.SIGKILL
         hits.append(doing[0])
