@@ -38,7 +38,8 @@ def announce_compiling() -> None:
 
 def remember(shelf: str, key: str, data: bytes) -> bytes:
     try:
-        write_file(cache_folder() / shelf / key, hashlib.sha256(data).digest() + data)
+        # No sync: what a power cut has damaged fails its hash, and is made again.
+        write_file(cache_folder() / shelf / key, hashlib.sha256(data).digest(), data, sync=False)
     except MokoshError:
         _warn_uncached(str(cache_folder() / shelf))
     return data

@@ -1,6 +1,5 @@
 """Rewrites a list of ops into fewer. The ops say what can fuse; this says when it is safe."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 
 from .array import Storage
@@ -35,15 +34,15 @@ def _fuse_into_producer(ops: list[Op], index: int, alive: Collection[Storage]) -
     consumer = ops[index]
     inputs = storages(consumer.reads)
     for at in reversed(range(index)):
-        producer, between = ops[at], ops[at + 1 : index]
-        outputs = storages(producer.writes)
-        if not inputs & outputs:
+        producer = ops[at]
+        if inputs.isdisjoint(outputs := storages(producer.writes)):
             continue
+        between = ops[at + 1 : index]
         hoist = not any(conflict(consumer, op) for op in between)
         if not hoist and any(conflict(producer, op) for op in between):
             continue
-        readers = Counter(s for op in ops if op is not consumer for s in storages(op.reads))
-        shared = {s for s in outputs if readers[s] or s in alive or not s.result}
+        read = {array.storage for op in ops if op is not consumer for array in op.reads}
+        shared = {s for s in outputs if s in read or s in alive or not s.result}
         fused = consumer.fuse(producer, shared)
         if fused is not None:
             ops[at : index + 1] = [fused, *between] if hoist else [*between, fused]

@@ -6,6 +6,7 @@ flag is ever set: NaN propagates, and sums keep the order in which they are writ
 
 from __future__ import annotations
 
+import functools
 import re
 import struct
 from collections.abc import Iterator, Sequence
@@ -23,12 +24,14 @@ BOOL, BYTE, INDEX = np.dtype(bool), np.dtype(np.uint8), np.dtype(np.int64)
 Index: TypeAlias = "Value | int"
 
 
+@functools.cache
 def element_type(dtype: np.dtype[Any]) -> str:
     if dtype.kind == "f":
         return "float" if dtype.itemsize == 4 else "double"
     return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
 
 
+@functools.cache
 def _type(dtype: np.dtype[Any], lanes: int) -> str:
     return f"<{lanes} x {element_type(dtype)}>" if lanes else element_type(dtype)
 
@@ -133,7 +136,7 @@ class Value:
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
         """Call llvm.<name>, whose arguments and result all have this type."""
-        args = [str(self), *(str(self.like(other)) for other in others)]
+        args = [f"{x.type} {x.name}" for x in (self, *map(self.like, others))]
         return self._new(self.kernel.call(self.type, f"llvm.{name}.{self._suffix()}", args))
 
     def _suffix(self) -> str:
@@ -270,15 +273,16 @@ class Kernel:
 
     def assign(self, text: str, *, at_entry: bool = False) -> str:
         self._count += 1
-        (self._entry if at_entry else self._body).append(f"%v{self._count} = {text}")
-        return f"%v{self._count}"
+        name = f"%v{self._count}"
+        (self._entry if at_entry else self._body).append(f"{name} = {text}")
+        return name
 
     def value(self, text: str, dtype: np.dtype[Any], lanes: int = 0) -> Value:
         return Value(self, self.assign(text), dtype, lanes)
 
     def call(self, returns: str, function: str, args: Sequence[str]) -> str:
         """The text of a call, with the callee declared. Each argument is a type and a value."""
-        types = ", ".join(re.sub(r"^(<.*?>|\S+) .*", r"\1", arg) for arg in args)
+        types = ", ".join([x[: x.index(" ", x.index(">") if x[0] == "<" else 0)] for x in args])
         self._declarations[f"declare {returns} @{function}({types})"] = None
         return f"call {returns} @{function}({', '.join(args)})"
 

@@ -1,7 +1,7 @@
 """The register tile: the one inner loop behind matrix products and convolutions."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import cache, reduce
 from operator import add
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ def _in_runs(offsets: Sequence[int], length: int) -> bool:
     return list(offsets) == [x + i for x in offsets[::length] for i in range(length)]
 
 
+@cache
 def best_rows(target: Target, rows: int, count: int) -> tuple[float, int]:
     """The cycles a step, and the tile height, that cover `rows` best at `count` vectors wide."""
     # A tile also holds one row of B and one broadcast element of A.
