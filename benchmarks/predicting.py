@@ -20,11 +20,19 @@ from mokosh.engine import NumpyDevice
 from mokosh.loaders import Dataset, FullBatchLoader
 from mokosh.units import Model, Trainer
 
-ROUNDS, TURN_SECONDS, SETTLE_SECONDS, LEVEL = 11, 0.05, 0.06, 0.95
+ROUNDS, TURN_SECONDS, SETTLE_SECONDS, LEVEL = 15, 0.1, 0.03, 0.95
+
+
+def settle():
+    """Until the other's threads have stopped spinning, which takes longer on some processors."""
+    used = -1.0
+    while time.process_time() - used > 0.1 * SETTLE_SECONDS:
+        used = time.process_time()
+        time.sleep(SETTLE_SECONDS)
 
 
 def seconds_of(call):
-    time.sleep(SETTLE_SECONDS)  # for the other's threads to stop spinning
+    settle()
     call()
     calls, start = 0, time.perf_counter()
     while (spent := time.perf_counter() - start) < TURN_SECONDS:
