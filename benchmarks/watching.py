@@ -6,11 +6,13 @@ suspended and the run writes no status. Needs the `web` extra, Playwright, and c
 
 import argparse
 import contextlib
-import shutil
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import peers
 import psutil
@@ -28,6 +30,27 @@ QUIET = [
 ]
 
 
+@contextlib.contextmanager
+def browsing(url):
+    """Gives a function that reads the page. Until then, as for a user, no driver listens."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
+        flags = ["--headless", "--no-first-run", "--remote-debugging-port=0", *QUIET]
+        flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+        command = ["chromium", *flags, f"--user-data-dir={profile}", url]
+
+        def epochs_shown():
+            port = Path(profile, "DevToolsActivePort").read_text().split()[0]
+            with sync_playwright() as playwright:
+                browser = playwright.chromium.connect_over_cdp(f"http://127.0.0.1:{port}")
+                return int(browser.contexts[0].pages[0].locator("dd").first.inner_text())
+
+        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+            try:
+                yield epochs_shown
+            finally:
+                process.terminate()
+
+
 def speed(trainer, watched):
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -42,23 +65,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
     rounds, trainer = parser.parse_args().rounds, trainer_for("mlp", peers.N, 10**6)
-    with tempfile.TemporaryDirectory(dir=".") as folder, sync_playwright() as playwright:
+    with tempfile.TemporaryDirectory(dir=".") as folder:
         trainer.prepare(backend="numpy", out=folder)
         page, path = StatusPage(Access("127.0.0.1", None), 0), trainer.folder.path
-        with page.showing(path) as url, reviewing(trainer, path, live=True):
+        with (
+            page.showing(path) as url,
+            reviewing(trainer, path, live=True),
+            browsing(url) as epochs_shown,
+        ):
             run = trainer.run_in_background()
-            browser = playwright.chromium.launch(
-                executable_path=shutil.which("chromium"), args=QUIET
-            )
-            tab = browser.new_page()
-            tab.goto(url)
-            speed(trainer, True)
+            for _ in range(3):  # while the browser starts
+                speed(trainer, True)
             try:
                 pairs = [(speed(trainer, False), speed(trainer, True)) for _ in range(rounds)]
             finally:
                 speed(trainer, True)
                 run.stop()
-            assert int(tab.locator("dd").first.inner_text()) > len(trainer.history) * 0.8
+            assert epochs_shown() > len(trainer.history) * 0.8
     costs = [1 - watched / alone for alone, watched in pairs]
     low, cost, high = statistics.quantiles(costs)
     print(f"an open page costs {cost:.1%} (quartiles {low:.1%} and {high:.1%})")
