@@ -36,6 +36,11 @@ def _type(dtype: np.dtype[Any], lanes: int) -> str:
     return f"<{lanes} x {element_type(dtype)}>" if lanes else element_type(dtype)
 
 
+def _type_of(operand: str) -> str:
+    """The type that an operand's text begins with. That of a vector has spaces in it."""
+    return operand[: operand.index(">") + 1] if operand[0] == "<" else operand.partition(" ")[0]
+
+
 class Value:
     """A vector of `lanes` elements in registers, or a scalar if `lanes` is 0."""
 
@@ -136,7 +141,7 @@ class Value:
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
         """Call llvm.<name>, whose arguments and result all have this type."""
-        args = [f"{x.type} {x.name}" for x in (self, *map(self.like, others))]
+        args = [str(x) for x in (self, *map(self.like, others))]
         return self._new(self.kernel.call(self.type, f"llvm.{name}.{self._suffix()}", args))
 
     def _suffix(self) -> str:
@@ -282,7 +287,7 @@ class Kernel:
 
     def call(self, returns: str, function: str, args: Sequence[str]) -> str:
         """The text of a call, with the callee declared. Each argument is a type and a value."""
-        types = ", ".join([x[: x.index(" ", x.index(">") if x[0] == "<" else 0)] for x in args])
+        types = ", ".join(map(_type_of, args))
         self._declarations[f"declare {returns} @{function}({types})"] = None
         return f"call {returns} @{function}({', '.join(args)})"
 

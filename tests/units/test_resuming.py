@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -146,8 +147,9 @@ def test_a_full_disk_is_an_error_and_the_earlier_snapshot_is_whole(whole):
                 resource.RLIMIT_FSIZE, (snapshots()[0].stat().st_size // 2, limits[1])
             )
 
+    failed = Path.cwd() / "run/snapshots/000002"
     try:
-        with pytest.raises(MokoshError, match=r"cannot write .*run/snapshots/000002"):
+        with pytest.raises(MokoshError, match=re.escape(f"cannot write {failed}")):
             network(hook("before_epoch", fill)).run(out="run", snapshot_epochs=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
