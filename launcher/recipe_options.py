@@ -1,4 +1,4 @@
-"""From `--pretrained` and `--time-limit` to the arguments of `suitable_trainer`."""
+"""From `--pretrained`, `--time-limit` and `--optimize` to the arguments of `suitable_trainer`."""
 
 import time
 from argparse import Namespace
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from mokosh.engine import InputError
+
+from .search.searchables import Choice, Range
 
 STARTING_SECONDS = 1  # for Python to start before the clock does, and to end
 
@@ -24,6 +26,29 @@ def time_budget(args: Namespace) -> Callable[[], float | None]:
     if several := _several_runs(args):
         raise InputError(f"--time-limit is for one run, and --{several} makes several.")
     return lambda: max(0.0, limit - STARTING_SECONDS - (time.monotonic() - started))
+
+
+def search_space(
+    choices: Mapping[str, Any], edition: int, build: Callable[[], Any]
+) -> dict[tuple[Any, ...], Any]:
+    """The rate and the batch size, unless `choices` fixes them, around the recipe's own.
+
+    Args:
+        build: Gives the recipe's Trainer, whose settings are the first trial's.
+    """
+    from mokosh.units.recipes.editions import FIRST_BY_KIND
+
+    from .search.together import quietly
+
+    space = {"lr": Range(3e-3, 1e-4, 3e-2), "batch_size": Choice(64, 16, 32, 128, 256)}
+    if edition >= FIRST_BY_KIND:
+        with quietly():
+            trainer = build()
+        lr, size = trainer.solver.lr, trainer.loader.batch_size
+        space = {"lr": Range(lr, lr / 10, lr * 10, log=True)}
+        if choices["batch_size"] is None and not choices["pretrained"]:
+            space["batch_size"] = Choice(size, size // 4, size // 2, size * 2, size * 4)
+    return {(name,): x for name, x in space.items() if choices[name] is None}
 
 
 def pretrained_choices(

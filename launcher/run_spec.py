@@ -16,9 +16,9 @@ from mokosh.engine.runs.folder import EDITION, MARKER, edition_of
 
 from .arguments import read_options
 from .config import resolve
-from .recipe_options import pretrained_choices, time_budget
+from .recipe_options import pretrained_choices, search_space, time_budget
 from .script import load_build
-from .search.searchables import Choice, Range, searchables, settled
+from .search.searchables import Range, searchables, settled
 
 PARTS = ("engine", "kernels", "loaders", "units", "launcher")  # folders beside this file's own
 CHOICES = ("epochs", "batch_size", "lr", "validation_ratio", "augment", "pretrained")
@@ -31,14 +31,14 @@ class RunSpec:
     Attributes:
         name: For the run's folder.
         configure: Gives the configuration, with some searched values in place of their defaults.
-        space: What may be searched, by its path in the configuration.
+        find_space: Gives `space`, which may take as long as building does.
         build: Takes a configuration and a seed.
         words: The command's own words, with which a slave finds the same script or data.
     """
 
     name: str
     configure: Callable[[Mapping[tuple[Any, ...], Any]], dict[str, Any]]
-    space: Mapping[tuple[Any, ...], Any]
+    find_space: Callable[[], Mapping[tuple[Any, ...], Any]]
     build: Callable[[Mapping[str, Any], int], Workflow]
     words: list[str]
     script: Path | None = None
@@ -47,6 +47,11 @@ class RunSpec:
     def config(self) -> dict[str, Any]:
         """With no searched values."""
         return self.configure({})
+
+    @functools.cached_property
+    def space(self) -> Mapping[tuple[Any, ...], Any]:
+        """What may be searched, by its path in the configuration."""
+        return self.find_space()
 
     def sources(self) -> dict[str, bytes]:
         """The script, and the modules beside it that are loaded, by their relative paths."""
@@ -95,7 +100,7 @@ def _from_script(args: Namespace, earlier: Mapping[str, Any]) -> RunSpec:
         for path, value in declared.items()
         if any(configure({path: other}) != config for other in _extremes(value))
     }
-    return RunSpec(script.stem, configure, space, build, ["run", str(script)], script)
+    return RunSpec(script.stem, configure, lambda: space, build, ["run", str(script)], script)
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:
@@ -136,10 +141,6 @@ def _from_data(args: Namespace, earlier: Mapping[str, Any]) -> RunSpec:
             other = "--validate-on-end" if args.validate_on_end else "--validation-ratio"
             raise InputError(f"--folds chooses what is validated on. Leave {other} out.")
         choices["validation_ratio"] = 1 / max(2, folds)
-    open_choices = {"lr": Range(3e-3, 1e-4, 3e-2), "batch_size": Choice(64, 16, 32, 128, 256)}
-    if choices["pretrained"]:
-        open_choices = {"lr": Range(1e-5, 1e-6, 3e-4)}
-    space = {(name,): x for name, x in open_choices.items() if choices[name] is None}
 
     @functools.cache
     def dataset() -> Any:
@@ -163,10 +164,14 @@ def _from_data(args: Namespace, earlier: Mapping[str, Any]) -> RunSpec:
         chosen["time_limit"] = time_left()
         return suitable_trainer(data, seed=seed, edition=_edition(args), **chosen)
 
+    def find_space() -> dict[tuple[Any, ...], Any]:
+        dataset()  # its notes are logged once, and the recipe's when the search builds it
+        return search_space(choices, _edition(args), lambda: build(configure({}), 0))
+
     data = shown(args.data) if is_url(args.data) else args.data  # a run's files keep no secrets
     configure = functools.partial(settled, {"data": data, **options, **choices})
     name = Path(data).absolute().name.split(".")[0] or "train"
     words = ["train", args.data]
     if args.allow_imports:
         words.append("--allow-imports")
-    return RunSpec(name, configure, space, build, words)
+    return RunSpec(name, configure, find_space, build, words)

@@ -19,6 +19,7 @@ from mokosh.loaders.tables import parsers
 from mokosh.loaders.tables.details.words import is_prose, terms_of
 from mokosh.units.recipes.tables.explaining import gives_away
 from mokosh.units.recipes.tables.objectives import tweedie_power
+from mokosh.units.recipes.tables.recipe import RATE
 
 FILLERS = ["the", "parcel", "came", "on", "a", "day", "and", "it", "was", "quite", "very", "so"]
 
@@ -194,6 +195,20 @@ def test_a_run_names_its_columns_and_a_leak_and_resumes_to_the_same_bits(capsys)
         assert in_process(capsys, *words, "again", "--ignore", "letter", "--resume")[0] == 0
         again = json.loads(Path("again/result.json").read_text())
         assert all(again[key] == whole[key] for key in ("weights_sha256", "columns", "best_epoch"))
+
+
+@pytest.mark.slow
+def test_the_first_trial_of_a_search_is_the_plain_run(capsys):
+    x = np.random.default_rng(0).normal(size=100)
+    pandas.DataFrame({"x": x, "y": np.sin(3 * x)}).to_csv("t.csv", index=False)
+    words = "train", "t.csv", "--epochs", "2", "--threads", "1", "--out"
+    assert in_process(capsys, *words, "plain")[0] == 0
+    status, out, _ = in_process(capsys, *words, "search", "--optimize", "2")
+    assert status == 0 and out.count("task: regression") == out.count("network: ") == 1
+    plain, search = (json.loads(Path(x, "result.json").read_text()) for x in ("plain", "search"))
+    first = search["trials"][0]
+    assert first["settings"] == {"lr": RATE, "batch_size": 32}
+    assert first["value"] == plain["epochs"][plain["best_epoch"] - 1]["valid"]["loss"]
 
 
 def test_a_strong_column_is_no_leak_and_a_copy_is():
