@@ -81,15 +81,25 @@ def divide(
     return splits
 
 
+def deal_folds(pool: Host, folds: int, seed: int, y: Host | None = None) -> Host:
+    """The fold, from 0, of each index in `pool`. They are dealt like a pack of cards.
+
+    Args:
+        y: The labels or targets of all samples, of which the first column counts. The pack is
+            sorted by it, so that each fold gets its share of each class, or of each size.
+    """
+    order = generator(seed, "folds").permutation(len(pool))
+    if y is not None:
+        order = order[np.argsort(y.reshape(len(y), -1)[pool[order], 0], kind="stable")]
+    return np.argsort(order) % folds
+
+
 def _leave_out(pool: Host, fold: Fold, labels: Host | None) -> tuple[Host, Host]:
-    """The other folds, and this one. Each class is dealt round them, like a pack of cards."""
+    """The other folds, and this one, of a sorted `pool`."""
     if len(pool) < fold.folds:
         raise InputError(f"{len(pool)} samples cannot make {fold.folds} folds. Ask for fewer.")
-    dealt = generator(fold.seed, "folds").permutation(pool)
-    if labels is not None:
-        dealt = dealt[np.argsort(labels[dealt], kind="stable")]
-    validates = np.arange(len(pool)) % fold.folds == fold.number - 1
-    return np.sort(dealt[~validates]), np.sort(dealt[validates])
+    validates = deal_folds(pool, fold.folds, fold.seed, labels) == fold.number - 1
+    return pool[~validates], pool[validates]
 
 
 def hold_out(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from mokosh.engine.graph.array import Host
+from mokosh.loaders.datasets.splits import deal_folds
 
 # Of half the squared weights, against the sum of the losses, for features of length 1.
 PENALTIES = 10.0 ** np.arange(1, -4.1, -0.5)
@@ -21,11 +22,9 @@ def best_penalty(x: Host, y: Host, classes: int | None) -> float:
         x: (samples, features).
         y: (samples,) of class numbers; or with no `classes`, (samples, targets).
     """
-    if classes is None:
-        folds = np.random.default_rng(0).permutation(len(x)) % FOLDS
-    else:  # each class is dealt out in turn; a class's only sample is never held out
-        order = np.lexsort([np.random.default_rng(0).random(len(x)), y])
-        folds = np.where(np.bincount(y)[y] > 1, np.argsort(order) % FOLDS, -1)
+    folds = deal_folds(np.arange(len(x)), FOLDS, 0, y)
+    if classes is not None:
+        folds[np.bincount(y)[y] == 1] = -1  # a class's only sample is never held out
     held = [folds == fold for fold in range(FOLDS if len(x) < ONE_FOLD_FROM else 1)]
     fits = [(LinearModel(x[~h], y[~h], classes), x[h], y[h]) for h in held if 0 < h.sum() < len(x)]
     if not fits:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from mokosh.engine.graph.array import Host
 from mokosh.engine.random import generator
 from mokosh.loaders import Dataset
+from mokosh.loaders.datasets.splits import deal_folds
 
 MOST_VALIDATED = 8192  # rows, out of fold
 NO_FOLD = -1
@@ -60,12 +61,10 @@ def in_folds(dataset: Dataset, y: Host, members: int, seed: int) -> Folded:
         y: (samples, ...) of class numbers or quantities. Each fold gets its share of each value.
     """
     splits = {split: np.asarray(x, np.int64) for split, x in dataset.splits().items()}
-    rng = generator(seed, "folds")
-    train = rng.permutation(splits["train"])
-    in_order = train[np.argsort(y[train].reshape(len(train), -1)[:, 0], kind="stable")]
-    folds = np.full(len(dataset), NO_FOLD, np.int32)
-    folds[in_order] = np.arange(len(train)) % members
-    return Folded(dataset, splits | {"valid": np.sort(train[:MOST_VALIDATED])}, folds)
+    train, folds = splits["train"], np.full(len(dataset), NO_FOLD, np.int32)
+    folds[train] = deal_folds(train, members, seed, y)
+    valid = generator(seed, "folds").permutation(train)[:MOST_VALIDATED]
+    return Folded(dataset, splits | {"valid": np.sort(valid)}, folds)
 
 
 def with_splits(dataset: Dataset, splits: Mapping[str, ArrayLike]) -> Folded:
