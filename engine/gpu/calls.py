@@ -1,6 +1,6 @@
 """A compiled kernel, and a call of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import WorkflowError
 from ..graph.array import Array
+from ..memory.storage import Storage
 
 Bound = Callable[..., Any]
 """Queues one launch on fixed buffers."""
@@ -28,12 +29,19 @@ class Function:
 
 @dataclass(frozen=True)
 class Call:
-    """`groups` groups of `group` threads, each along the same one to three axes."""
+    """`groups` groups of `group` threads, each along the same one to three axes.
+
+    Attributes:
+        written: All that it changes. None for a unit's own kernel, which could touch anything.
+        counts_groups: Its function has a counter of its own, so two calls of it must not overlap.
+    """
 
     function: Function
     groups: Sequence[int]
     group: Sequence[int]
     args: Sequence[Array | np.generic]
+    written: Collection[Storage] | None = None
+    counts_groups: bool = False
 
     def require_count(self, count: int) -> None:
         if count != len(self.args):

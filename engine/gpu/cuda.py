@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from . import prelude
 from .calls import Bound, Call, Function
 from .cuda_compiler import CompileError, find_compiler, parameter_sizes
 from .device import Buffer, GpuDevice
+from .launches.dependencies import Footprint, dependencies
 from .source import Routine
 from .staging import Slot
 
@@ -279,14 +281,12 @@ class CUDADevice(GpuDevice):
             packed += bytes(-len(packed) % value.itemsize) + value.tobytes()
         grid, block = ([*axes, 1, 1][:3] for axes in (call.groups, call.group))
         launch = self._driver.launcher(call.function.handle, grid, block, packed)
+        return _Bound(self, launch, _footprint(call, buffers))
 
-        def queue(stream: Any = None) -> None:
-            launch(self._stream if stream is None else stream)
-
-        return queue
-
-    def graph(self, launches: Sequence[Bound]) -> Callable[[], object] | None:
-        graph = self._collecting(lambda: self._driver.graph(launches))
+    def graph(self, launches: Sequence[Any]) -> Callable[[], object] | None:
+        """Launches that do not depend on each other are free to overlap."""
+        nodes, edges = [x.launch for x in launches], dependencies([x.footprint for x in launches])
+        graph = self._collecting(lambda: self._driver.graph(nodes, edges))
         return None if graph is None else lambda: graph(self._stream)
 
     def timed(self, launches: Sequence[Bound]) -> list[float]:
@@ -312,6 +312,29 @@ class CUDADevice(GpuDevice):
     @functools.cached_property
     def _copy_stream(self) -> Any:
         return self._driver.stream(cuda.STREAM_NON_BLOCKING)
+
+
+@dataclass(frozen=True)
+class _Bound:
+    device: CUDADevice
+    launch: cuda.Queued
+    footprint: Footprint | None
+
+    def __call__(self) -> None:
+        self.launch(self.device._stream)
+
+
+def _footprint(call: Call, buffers: Mapping[Array, Buffer]) -> Footprint | None:
+    """By address: temporaries take turns in a buffer, and two Arrays may share one tensor."""
+    if call.written is None:
+        return None
+    reads, writes = list[range](), list[range]()
+    for arg in call.args:
+        if isinstance(arg, Array):
+            start = int(buffers[arg].handle)
+            span = range(start, start + buffers[arg].nbytes)
+            (writes if arg.storage in call.written else reads).append(span)
+    return Footprint(reads, writes, call.function.name if call.counts_groups else None)
 
 
 class _Slot(Slot):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ from cuda.bindings import driver as cu
 from ..errors import DeviceError, InputError, NoSuchDevice, OutOfDeviceMemory
 from ..extras import install_command
 from ..graph.array import Host
-from .cuda_driver import STREAM_NON_BLOCKING, Driver, Owned, Queued
+from .cuda_driver import Driver, Owned, Queued
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 
@@ -37,6 +36,27 @@ def _release(process: int, context: Any, free: Callable[[Any], Any], handle: Any
     if os.getpid() == process and cu.cuCtxPushCurrent(context)[0] == cu.CUresult.CUDA_SUCCESS:
         free(handle)
         cu.cuCtxPopCurrent()
+
+
+class _Launch:
+    def __init__(
+        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
+    ) -> None:
+        self._function, self._geometry = function, (*grid, *block)
+        self._args, self._size = ctypes.create_string_buffer(args), ctypes.c_size_t(len(args))
+        pointer, size = map(ctypes.addressof, (self._args, self._size))
+        self._extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, pointer, _BUFFER_SIZE, size, _END)
+
+    def __call__(self, stream: Owned) -> None:
+        function, extra = self._function.handle, ctypes.addressof(self._extra)
+        _call(cu.cuLaunchKernel, function, *self._geometry, 0, stream.handle, 0, extra)
+
+    def node_parameters(self) -> Any:
+        node = cu.CUDA_KERNEL_NODE_PARAMS()
+        node.func, node.extra = self._function.handle, ctypes.addressof(self._extra)
+        node.gridDimX, node.gridDimY, node.gridDimZ = self._geometry[:3]
+        node.blockDimX, node.blockDimY, node.blockDimZ = self._geometry[3:]
+        return node
 
 
 class BindingsDriver(Driver):
@@ -144,41 +164,17 @@ class BindingsDriver(Driver):
     def launcher(
         self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
     ) -> Queued:
-        packed, size = ctypes.create_string_buffer(args), ctypes.c_size_t(len(args))
-        words = (
-            _BUFFER_POINTER,
-            ctypes.addressof(packed),
-            _BUFFER_SIZE,
-            ctypes.addressof(size),
-            _END,
-        )
-        extra = Owned((ctypes.c_void_p * len(words))(*words), (packed, size))
+        return _Launch(function, grid, block, args)
 
-        def launch(stream: Owned) -> None:
-            address = ctypes.addressof(extra.handle)
-            _call(cu.cuLaunchKernel, function.handle, *grid, *block, 0, stream.handle, 0, address)
-
-        return launch
-
-    def graph(self, launches: Sequence[Queued]) -> Queued:
-        # On a stream of its own, with no finalizer running: a free would spoil the capture.
-        stream, collecting = self.stream(STREAM_NON_BLOCKING), gc.isenabled()
-        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        gc.disable()
-        try:
-            _call(cu.cuStreamBeginCapture, stream.handle, mode)
-            try:
-                for launch in launches:
-                    launch(stream)
-            except BaseException:
-                cu.cuStreamEndCapture(stream.handle)
-                raise
-            captured = self._own(_call(cu.cuStreamEndCapture, stream.handle), cu.cuGraphDestroy)
-        finally:
-            if collecting:
-                gc.enable()
+    def graph(self, launches: Sequence[_Launch], edges: Sequence[Sequence[int]]) -> Queued:
+        graph = self._own(_call(cu.cuGraphCreate, 0), cu.cuGraphDestroy)
+        nodes: list[Any] = []
+        for launch, earlier in zip(launches, edges, strict=True):
+            after = [nodes[at] for at in earlier]
+            add = cu.cuGraphAddKernelNode
+            nodes.append(_call(add, graph.handle, after, len(after), launch.node_parameters()))
         ready = self._own(
-            _call(cu.cuGraphInstantiate, captured.handle, 0), cu.cuGraphExecDestroy, launches
+            _call(cu.cuGraphInstantiate, graph.handle, 0), cu.cuGraphExecDestroy, launches
         )
         return lambda stream: _call(cu.cuGraphLaunch, ready.handle, stream.handle)
 

@@ -111,5 +111,6 @@ class Driver(ABC):
         self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
     ) -> Queued: ...
 
-    def graph(self, launches: Sequence[Queued]) -> Queued | None:
+    def graph(self, launches: Sequence[Any], edges: Sequence[Sequence[int]]) -> Queued | None:
+        """Of what `launcher` gave. Each launch waits only for the earlier ones in its `edges`."""
         return None

@@ -21,8 +21,8 @@ from ..graph.recording import Op
 from ..launch import Launch, Tape
 from ..sizes import parse_size, size_text
 from .calls import Bound, Call, Function
+from .launches.merging import merge
 from .loop import Places, Repetition, Steps, relocate
-from .merging import merge
 from .source import MOST_THREADS, GpuKernel, GpuTarget, Routine
 from .staging import Slot, Staging
 from .tape import GpuTape
@@ -227,9 +227,7 @@ class GpuDevice(Device):
             self._require_types(routine.stages)
         if new:
             self._functions.update(zip(new, self._compile(list(new.values())), strict=True))
-        return [
-            Call(self._functions[x.name], (x.groups,), (x.threads,), x.arrays) for x in routines
-        ]
+        return [_call(self._functions[x.name], x) for x in routines]
 
     def _require_types(self, kernels: Sequence[GpuKernel]) -> None:
         for kernel in () if self.has_float64 else kernels:
@@ -259,3 +257,9 @@ class GpuDevice(Device):
         array.storage.to_device(self)
         buffer: Buffer = array.storage.buffer
         return buffer
+
+
+def _call(function: Function, routine: Routine) -> Call:
+    written = {storage for stage in routine.stages for storage in stage.written}
+    has_tail = 0 < routine.branches < len(routine.stages)
+    return Call(function, (routine.groups,), (routine.threads,), routine.arrays, written, has_tail)

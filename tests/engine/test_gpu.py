@@ -432,7 +432,7 @@ def test_the_stand_in_catches_what_it_should(stand_in):
     assert "had no context" in stand_in.complaints()
     for wrong, complaint in [
         (lambda: launch(block=(2048, 1, 1)), "function->most"),
-        (lambda: launch(grid=(1, 70000, 1)), "gy < 65536"),
+        (lambda: launch(grid=(1, 70000, 1)), "grid.y < 65536"),
         (lambda: launch(args=address[:4]), "function->bytes"),
         (lambda: driver.copy_in(int(buffer.handle), np.zeros(9, "u1"), device._stream), "inside"),
     ]:

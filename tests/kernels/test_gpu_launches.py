@@ -11,7 +11,7 @@ from support import assert_close, compute
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, NumpyDevice, Plan, open_device
-from mokosh.engine.gpu.merging import merge
+from mokosh.engine.gpu.launches.merging import merge
 from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.workflow.composite import scheduler_of
 from mokosh.loaders import Dataset, FullBatchLoader

@@ -16,7 +16,7 @@ from support import ROOT, assert_close, compute, first_on_path
 from mokosh.engine import Array, Graph, NumpyDevice, OpenCLDevice
 from mokosh.engine.gpu import cuda
 from mokosh.engine.gpu.cuda_compiler import Nvrtc, parameter_sizes
-from mokosh.engine.gpu.merging import merge
+from mokosh.engine.gpu.launches.merging import merge
 from mokosh.engine.gpu.source import GpuTarget
 from mokosh.engine.graph.fusion import optimize
 

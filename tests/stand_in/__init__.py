@@ -15,6 +15,7 @@ from mokosh.engine.gpu import cuda
 
 HERE = Path(__file__).parent
 OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
+WAITS = re.compile(r"BARRIER;|__syncthreads\(\);(?! \\)|LAST\(\d|__shfl_|__syncwarp|__barrier_")
 
 
 def compile_library(source, target, *flags):
@@ -64,7 +65,7 @@ class StandIn:
         twin = self.folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not twin.exists():
             names = re.findall(r"(?:KERNEL|__global__) void (?:THREADS\(\d+\) )?(\w+)\(", source)
-            waits = bool(re.search(r"BARRIER;|__syncthreads\(\);(?! \\)|LAST\(\d", source))
+            waits = bool(WAITS.search(source))
             text = f'#include "{HERE / "twin.h"}"\n{source}\nbool waits = {int(waits)};\n'
             for name in names:
                 text += f'extern "C" void twin_{name}(const char *x) {{ call({name}, x); }}\n'

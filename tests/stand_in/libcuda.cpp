@@ -2,7 +2,8 @@
 //
 // It checks the order of calls, launch geometry, argument sizes (against the real cubin) and every
 // address. Work on a stream runs only when something waits for it, so a missing wait gives a wrong
-// result. A kernel is run by its twin: the same source, compiled for the CPU with twin.h.
+// result, and so does a missing edge in a graph, whose nodes run in any order that its edges allow.
+// A kernel is run by its twin: the same source, compiled for the CPU with twin.h.
 #include <dlfcn.h>
 #include <elf.h>
 #include <setjmp.h>
@@ -15,6 +16,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <random>
 #include <set>
 #include <string>
 #include <vector>
@@ -26,16 +28,17 @@ struct Dim { unsigned x, y, z; };
 
 enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101,
        INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NO_BINARY = 209, INVALID_HANDLE = 400,
-       NOT_FOUND = 500, NOT_READY = 600, OUT_OF_RESOURCES = 701, CAPTURE_UNSUPPORTED = 900 };
+       NOT_FOUND = 500, NOT_READY = 600, OUT_OF_RESOURCES = 701 };
 
 struct Function { void (*twin)(const char *); bool waits; size_t bytes; unsigned most = 1024; };
 struct Module { std::map<string, Function> functions; };
-struct Graph { std::vector<Work> nodes; };
+struct Node { Work work; size_t needs; std::vector<size_t> next; };
+struct Graph { std::vector<Node> nodes; unsigned runs = 0; };
+struct KernelNode { Function *function; Dim grid, block; unsigned shared; void **parameters, **extra; };
 struct Stream {
   bool blocking = true;
   std::deque<Work> queue;
   size_t queued = 0, done = 0;
-  Graph *capture = nullptr;
   void push(Work work) { queue.push_back(work), queued++; }
   void run_to(size_t mark) {
     while (done < mark) { Work work = queue.front(); queue.pop_front(), done++; work(); }
@@ -82,8 +85,7 @@ static void finish_all(bool only_blocking) {
 static int submit(Stream *stream, Work work) {
   if (!stream) return finish_all(true), work(), OK;
   REQUIRE(live.count(stream), INVALID_HANDLE);
-  stream->capture ? stream->capture->nodes.push_back(work) : stream->push(work);
-  return OK;
+  return stream->push(work), OK;
 }
 
 static void check_guards(Address start, size_t bytes) {
@@ -92,25 +94,46 @@ static void check_guards(Address start, size_t bytes) {
       return (void)complain(0, "a kernel wrote outside its buffer");
 }
 
-// The threads of a block take turns, each until its next barrier. swapcontext would make a system
-// call at each turn, so a context only starts a fiber, which then serves every block.
+// The threads of a warp take turns, each until its next barrier or shuffle, and a warp goes as far
+// as it can before the next one starts. swapcontext would make a system call at each turn, so a
+// context only starts a fiber, which then serves every block.
+static const unsigned WARP = 32;
 static jmp_buf scheduler, fibers[1024];
-static bool ended[1024];
-static unsigned turn;
+static bool ended[1024], waiting[1024];
+static unsigned turn, block_size;
+static std::vector<unsigned> at_barrier[16], in_warp[1024 / WARP];
 static const Function *running;
 static const char *arguments;
+
+static void suspend() { if (!_setjmp(fibers[turn])) _longjmp(scheduler, 1); }
+
+static void release(std::vector<unsigned> &threads) {
+  for (unsigned thread : threads) waiting[thread] = false;
+  threads.clear();
+}
+
+static void meet(std::vector<unsigned> &threads, unsigned count) {
+  threads.push_back(turn), waiting[turn] = true;
+  if (threads.size() == count) release(threads);
+  suspend();
+}
 
 extern "C" {
 Dim threadIdx, blockIdx, blockDim, gridDim;
 
-void stand_in_yield() { if (!_setjmp(fibers[turn])) _longjmp(scheduler, 1); }
+unsigned stand_in_thread() { return turn; }
+void stand_in_yield() { meet(in_warp[turn / WARP], std::min(WARP, block_size - turn / WARP * WARP)); }
+void stand_in_barrier(unsigned number, unsigned count) {  // a count of 0 is the whole block
+  if (number >= 16 || count % WARP) complain(0, "there is no such barrier"), abort();
+  meet(at_barrier[number], count ? count : block_size);
+}
 void stand_in_pointer(Address at) {
   if (!inside(allocations, at, 1)) complain(0, "a kernel was given memory that is not allocated"), abort();
 }
 }
 
 static void run_thread() { running->twin(arguments), ended[turn] = true; }
-static void fiber() { for (;;) stand_in_yield(), run_thread(); }
+static void fiber() { for (;;) suspend(), run_thread(); }
 static void resume() { if (!_setjmp(scheduler)) _longjmp(fibers[turn], 1); }
 
 static void start_fiber() {
@@ -121,18 +144,66 @@ static void start_fiber() {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
+// One turn for each thread of a warp that can go on. Says whether any could.
+static bool advance(unsigned warp) {
+  bool moved = false;
+  for (turn = warp * WARP; turn < std::min(block_size, (warp + 1) * WARP); turn++) {
+    if (ended[turn] || waiting[turn]) continue;
+    threadIdx = {turn % blockDim.x, turn / blockDim.x % blockDim.y, turn / blockDim.x / blockDim.y};
+    running->waits ? resume() : run_thread();
+    moved = true;
+  }
+  return moved;
+}
+
 static void run_block(unsigned count) {
   static unsigned started;
   while (running->waits && started < count) turn = started++, start_fiber();
-  memset(ended, 0, count);
-  for (unsigned left = count; left;) {
-    for (turn = 0; turn < count; turn++) {
-      threadIdx = {turn % blockDim.x, turn / blockDim.x % blockDim.y, turn / blockDim.x / blockDim.y};
-      if (ended[turn]) continue;
-      running->waits ? resume() : run_thread();
-      left -= ended[turn];
+  memset(ended, 0, block_size = count);
+  while (memchr(ended, 0, count)) {
+    bool moved = false;
+    for (unsigned warp = 0; warp * WARP < count; warp++)
+      while (advance(warp)) moved = true;
+    if (moved) continue;
+    complain(0, "only some threads of a block reached a barrier, or of a warp a shuffle");
+    for (auto &threads : at_barrier) release(threads);
+    for (auto &threads : in_warp) release(threads);
+  }
+}
+
+static int prepare(const KernelNode &node, Work &work) {
+  Function *function = node.function;
+  Dim grid = node.grid, block = node.block;
+  void **extra = node.extra;
+  REQUIRE(live.count(function), INVALID_HANDLE);
+  REQUIRE(grid.x && grid.y && grid.z && grid.x < 1u << 31 && grid.y < 65536 && grid.z < 65536, INVALID_VALUE);
+  REQUIRE(block.x && block.y && block.z && block.z <= 64 && block.x * block.y * block.z <= function->most, INVALID_VALUE);
+  REQUIRE(!node.parameters && extra[0] == (void *)1 && extra[2] == (void *)2 && !extra[4], INVALID_VALUE);
+  REQUIRE(*(size_t *)extra[3] == function->bytes, OUT_OF_RESOURCES);
+  work = [=, packed = string((char *)extra[1], function->bytes)] {
+    running = function, arguments = packed.data(), gridDim = grid, blockDim = block;
+    for (size_t at = 0; at < size_t(grid.x) * grid.y * grid.z; at++) {
+      blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
+      run_block(block.x * block.y * block.z);
     }
-    if (left && left < count) complain(0, "only some threads of a block reached a barrier");
+  };
+  return OK;
+}
+
+// Of the nodes that are ready, the one that was added last goes first; in every other run, any one.
+static void run_graph(Graph &graph) {
+  std::minstd_rand random(++graph.runs);
+  std::vector<size_t> needs;
+  std::set<size_t> ready;
+  for (Node &node : graph.nodes) {
+    if (!node.needs) ready.insert(needs.size());
+    needs.push_back(node.needs);
+  }
+  while (!ready.empty()) {
+    size_t at = *std::prev(ready.end(), graph.runs % 2 ? 1 : 1 + random() % ready.size());
+    ready.erase(at), graph.nodes[at].work();
+    for (size_t next : graph.nodes[at].next)
+      if (!--needs[next]) ready.insert(next);
   }
 }
 
@@ -245,7 +316,6 @@ int cuStreamDestroy_v2(Stream *stream) { ENTER(true); REQUIRE(live.erase(stream)
 int cuStreamSynchronize(Stream *stream) {
   ENTER(true);
   REQUIRE(live.count(stream), INVALID_HANDLE);
-  REQUIRE(!stream->capture, CAPTURE_UNSUPPORTED);
   return stream->run_to(stream->queued), OK;
 }
 int cuEventCreate(Event **event, unsigned flags) { ENTER(true); return *event = made(new Event{nullptr, 0, !(flags & 2)}), OK; }
@@ -323,29 +393,25 @@ int cuFuncGetAttribute(int *value, int number, Function *function) {
 }
 
 int cuLaunchKernel(Function *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                   unsigned bz, unsigned, Stream *stream, void **parameters, void **extra) {
+                   unsigned bz, unsigned shared, Stream *stream, void **parameters, void **extra) {
   ENTER(true);
-  REQUIRE(live.count(function), INVALID_HANDLE);
-  REQUIRE(gx && gy && gz && gx < 1u << 31 && gy < 65536 && gz < 65536, INVALID_VALUE);
-  REQUIRE(bx && by && bz && bz <= 64 && bx * by * bz <= function->most, INVALID_VALUE);
-  REQUIRE(!parameters && extra[0] == (void *)1 && extra[2] == (void *)2 && !extra[4], INVALID_VALUE);
-  REQUIRE(*(size_t *)extra[3] == function->bytes, OUT_OF_RESOURCES);
-  return submit(stream, [=, packed = string((char *)extra[1], function->bytes)] {
-    running = function, arguments = packed.data(), gridDim = {gx, gy, gz}, blockDim = {bx, by, bz};
-    for (size_t block = 0; block < size_t(gx) * gy * gz; block++)
-      blockIdx = {unsigned(block % gx), unsigned(block / gx % gy), unsigned(block / gx / gy)}, run_block(bx * by * bz);
-  });
+  Work work;
+  int code = prepare({function, {gx, gy, gz}, {bx, by, bz}, shared, parameters, extra}, work);
+  return code ? code : submit(stream, work);
 }
 
-int cuStreamBeginCapture_v2(Stream *stream, int) {
+int cuGraphCreate(Graph **graph, unsigned flags) { ENTER(true); REQUIRE(!flags, INVALID_VALUE); return *graph = made(new Graph), OK; }
+// A node's handle is its number, from 1.
+int cuGraphAddKernelNode_v2(size_t *handle, Graph *graph, const size_t *after, size_t count, const KernelNode *node) {
   ENTER(true);
-  REQUIRE(live.count(stream) && !stream->capture, INVALID_HANDLE);
-  return stream->capture = made(new Graph), OK;
-}
-int cuStreamEndCapture(Stream *stream, Graph **graph) {
-  ENTER(true);
-  REQUIRE(live.count(stream) && stream->capture, INVALID_HANDLE);
-  return *graph = stream->capture, stream->capture = nullptr, OK;
+  REQUIRE(live.count(graph), INVALID_HANDLE);
+  std::set<size_t> distinct(after, after + count);
+  REQUIRE(distinct.size() == count, INVALID_VALUE);
+  for (size_t earlier : distinct) REQUIRE(earlier - 1 < graph->nodes.size(), INVALID_VALUE);
+  Work work;
+  if (int code = prepare(*node, work)) return code;
+  for (size_t earlier : distinct) graph->nodes[earlier - 1].next.push_back(graph->nodes.size());
+  return graph->nodes.push_back({work, count}), *handle = graph->nodes.size(), OK;
 }
 int cuGraphInstantiateWithFlags(Graph **ready, Graph *graph, unsigned long long) {
   ENTER(true);
@@ -355,7 +421,7 @@ int cuGraphInstantiateWithFlags(Graph **ready, Graph *graph, unsigned long long)
 int cuGraphLaunch(Graph *graph, Stream *stream) {
   ENTER(true);
   REQUIRE(live.count(graph), INVALID_HANDLE);
-  return submit(stream, [=] { for (Work &node : graph->nodes) node(); });
+  return submit(stream, [=] { run_graph(*graph); });
 }
 int cuGraphDestroy(Graph *graph) { ENTER(true); REQUIRE(live.erase(graph), INVALID_HANDLE); return OK; }
 int cuGraphExecDestroy(Graph *graph) { ENTER(true); REQUIRE(live.erase(graph), INVALID_HANDLE); return OK; }

@@ -2,7 +2,9 @@
 struct Dim { unsigned x, y, z; };
 extern "C" {
 extern Dim threadIdx, blockIdx, blockDim, gridDim;
-void stand_in_yield();
+unsigned stand_in_thread();
+void stand_in_yield();  // until the rest of the warp has come too
+void stand_in_barrier(unsigned number, unsigned count);
 void stand_in_pointer(const void *);
 }
 typedef __SIZE_TYPE__ size_t;
@@ -13,7 +15,9 @@ typedef __SIZE_TYPE__ size_t;
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
-#define __syncthreads stand_in_yield
+#define __syncthreads() stand_in_barrier(0, 0)
+#define __syncwarp(...) stand_in_yield()
+#define __barrier_sync_count stand_in_barrier
 
 #define OVERLOAD(name) \
   template <class... T> inline float name(float x, T... more) { return __builtin_##name##f(x, more...); } \
@@ -37,6 +41,21 @@ inline unsigned atomicMax(unsigned *p, unsigned x) { unsigned old = *p; *p = old
 inline unsigned atomicExch(unsigned *p, unsigned x) { unsigned old = *p; *p = x; return old; }
 inline unsigned atomicInc(unsigned *p, unsigned most) { unsigned old = *p; *p = old >= most ? 0 : old + 1; return old; }
 inline void __threadfence() {}
+
+// Shuffles of a whole warp. A thread that asks for one beyond it gets its own value.
+template <class T> inline T from_lane(unsigned mask, T value, unsigned lane) {
+  static T values[1024];
+  unsigned me = stand_in_thread();
+  if (~mask) __builtin_trap();
+  values[me] = value;
+  stand_in_yield();
+  if (lane < 32) value = values[me / 32 * 32 + lane];
+  stand_in_yield();
+  return value;
+}
+template <class T> inline T __shfl_sync(unsigned mask, T x, int lane) { return from_lane(mask, x, lane % 32); }
+template <class T> inline T __shfl_down_sync(unsigned mask, T x, unsigned by) { return from_lane(mask, x, stand_in_thread() % 32 + by); }
+template <class T> inline T __shfl_xor_sync(unsigned mask, T x, int bits) { return from_lane(mask, x, stand_in_thread() % 32 ^ bits); }
 
 // The tensor-core instructions, as NVIDIA's PTX manual lays their operands out over a warp.
 inline unsigned pack_bf16(float low, float high) {

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from .source import GpuKernel, GpuTarget, Routine
+from ..source import GpuKernel, GpuTarget, Routine
 
 MOST_ARRAYS = 96  # OpenCL promises room for 128 pointers
 MOST_STAGES = 32  # compile time grows faster than the text

@@ -1,0 +1,1 @@
+"""Which kernels share a launch, and which launches wait for each other."""
