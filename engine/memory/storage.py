@@ -74,6 +74,7 @@ class Storage:
         self.complex_parts: Any = None  # the real arrays that were last stored in it
         self.ladder: Recovery | None = None  # it can restore the bytes if the device loses them
         self.edited = False  # by Python, since the ladder's journal last asked
+        self.before_use: Callable[[], None] | None = None  # fetches bytes that others have changed
         self._lent: Bytes | None = None  # the bytes as they were when `mem` gave them out
 
     @property
@@ -86,6 +87,8 @@ class Storage:
         return self.host
 
     def to_host(self) -> None:
+        if self.before_use is not None:
+            self.before_use()
         if self.ladder is None:
             self.download()
             return
@@ -119,6 +122,8 @@ class Storage:
         self.device, self.buffer, self.host_stale = None, None, False
 
     def to_device(self, device: DeviceMemory) -> None:
+        if self.before_use is not None:
+            self.before_use()
         self.place(device)
         if self.needs_upload() and not device.shares_host_memory:
             device.upload(self.host_bytes(), self.buffer)
