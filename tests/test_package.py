@@ -23,7 +23,7 @@ from mokosh.engine import InputError
 from mokosh.engine.extras import EXTRAS, require
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-FOR_DEVELOPERS = {"examples", "lint", "peers", "test"}
+FOR_DEVELOPERS = {"docs", "examples", "lint", "peers", "test"}
 PROVIDERS = {
     "bson": "pymongo",
     "cuda": "cuda-bindings",

@@ -2,7 +2,9 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from mokosh.version import __version__
 
@@ -13,7 +15,9 @@ _ANY_MODEL = "a run's folder, a model or .onnx file, or a name on the Hugging Fa
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The arguments, by default this process's. It exits on a mistake, --help or --version."""
-    parser = _parser()
+    parser = make_parser()
+    if not (sys.argv[1:] if argv is None else argv):
+        parser.exit(2, parser.format_help())
     args, rest = parser.parse_known_args(argv)
     # argparse ends a list of positionals at the first option, and settings may follow options.
     if rest and (not hasattr(args, "settings") or any(word.startswith("-") for word in rest)):
@@ -23,8 +27,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Leaves the usage out, which for `run` would be thirty lines above the mistake."""
+        self.exit(2, f"{self.prog}: error: {message}\nSee: {self.prog} --help\n")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """All the commands. The manual's reference is made from it too."""
+    parser = _Parser(
         prog="mokosh", description="Train networks and run array workflows.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"mokosh {__version__}")
@@ -50,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
                 help="a library for the CPU's large products: accelerate, numpy, openblas, mkl, "
                 "blis, a path or none (auto: accelerate on Apple silicon)",
             )
-            add("--device", type=int, default=0, metavar="N", help="which of its devices (0)")
+            add(
+                "--device", type=int, default=0, metavar="N", help="which device of the backend (0)"
+            )
             add("--threads", type=int, metavar="N", help="CPU threads (one for each usable core)")
         add("--no-numba", action="store_true", help="run every op in plain numpy")
         return sub
@@ -127,7 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     add = explore.add_argument
     add("data", metavar="DATA", help=f"{_DATA}; or a script, for its loader's data and pipeline")
     add("settings", nargs="*", default=[], metavar="SETTING", help="a script's, as for run")
-    add("--markdown", action="store_true", help="print a summary instead")
+    add("--markdown", action="store_true", help="print a summary, and serve no page")
     _add_read_options(explore, for_training=True)
     _add_server_options(explore, None)
 
@@ -164,13 +177,15 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="decides every random choice (0)")
     add("--out", metavar="RUN", help="the run's folder (a new one under runs/)")
     add("--overwrite", action="store_true", help="replace an earlier run in that folder")
-    add("--resume", action="store_true", help="go on from its last snapshot, or start")
-    add("--test", action="store_true", help="score that run's model on the test split, and exit")
+    add("--resume", action="store_true", help="go on from the last snapshot in --out, or start")
+    add("--test", action="store_true", help="score the model in --out on the test split, and exit")
     add("--dry-run", action="store_true", help="take one step of each kind, and save nothing")
     add("--eager", action="store_true", help="run op by op, so that print and pdb show values")
-    add("--snapshot-seconds", type=float, default=60, metavar="S", help="save this often (60)")
-    add("--snapshot-epochs", type=int, metavar="N", help="and every N epochs (each, if cheap)")
-    add("--no-snapshots", dest="snapshots", action="store_false", help="save none")
+    add("--snapshot-seconds", type=float, default=60, metavar="S", help="between snapshots (60)")
+    add(
+        "--snapshot-epochs", type=int, metavar="N", help="also save every N epochs (each, if cheap)"
+    )
+    add("--no-snapshots", dest="snapshots", action="store_false", help="save no snapshots")
     add("--result-file", metavar="FILE", help="write the results there, as JSON")
     add("--log-file", metavar="FILE", help="append the log there too")
     add("--log-file-pid", action="store_true", help="put the process id in that file's name")
@@ -180,13 +195,14 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--web-status", action="store_true", help="serve a live page of the run")
     add("--workflow-graph", metavar="FILE", help="write the graph there for Graphviz, then run")
     add("--timings", action="store_true", help="print each unit's time at the end")
-    add("--profile", action="store_true", help="and each kernel's, beside the machine's limit")
+    add("--profile", action="store_true", help="print each kernel's time, and the machine's limit")
     _add_server_options(parser, None, "web-")
 
     add = parser.add_argument_group("search and ensembles").add_argument
     add("--optimize", type=int, metavar="N", help="try N settings of the Ranges and Choices")
-    add("--sampler", choices=["tpe", "genetic", "random"], default="tpe", help="how (tpe)")
-    add("--objective", metavar="FIGURE", help="by what, as valid/f1 or min:error (validation's)")
+    add("--sampler", choices=["tpe", "genetic", "random"], default="tpe", help="of a search (tpe)")
+    about = "what a search improves, as valid/f1 or min:error (the validation accuracy, or loss)"
+    add("--objective", metavar="FIGURE", help=about)
     add("--no-prune", dest="prune", action="store_false", help="let poor trials finish")
     add("--ensemble", type=int, metavar="N", help="train N models, which predict averages")
     add("--folds", type=int, metavar="N", help="cross-validate; predict averages the N models")
@@ -197,9 +213,9 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
 def _add_server_options(parser: argparse.ArgumentParser, port: int | None, of: str = "") -> None:
     """A page has no fixed `port`: if the usual one is taken, any other will do."""
     add = parser.add_argument_group("server").add_argument
-    about = f"0 takes any that is free ({port or '8090, if that is'})"
+    about = f"the port; 0 takes any that is free ({port or '8090, if that is free'})"
     add(f"--{of}port", dest="port", type=int, default=port, metavar="P", help=about)
-    about = "any other than loopback needs a token (127.0.0.1)"
+    about = "the address to listen on; any but loopback needs a token (127.0.0.1)"
     add(f"--{of}host", dest="host", default="127.0.0.1", metavar="HOST", help=about)
     about = "holds the token that clients must send (MOKOSH_TOKEN)"
     add("--token-file", metavar="FILE", help=about)
@@ -212,8 +228,8 @@ def _add_cluster_options(parser: argparse.ArgumentParser) -> None:
     add("--scheduler", metavar="ADDRESS", help="be a master on a Dask cluster that is running")
     add("--workers", type=int, metavar="N", help="start N slaves here")
     add("--nodes", metavar="A,B", help="start a slave on each over ssh, as [USER@]HOST[:PORT]")
-    add("--slurm-nodes", action="store_true", help="likewise on the nodes of this allocation")
-    add("--yarn-nodes", metavar="URL", help="likewise on those of a YARN ResourceManager")
+    add("--slurm-nodes", action="store_true", help="start one on each node of this SLURM job")
+    add("--yarn-nodes", metavar="URL", help="start one on each node of a YARN ResourceManager")
     add("--ssh-config", metavar="FILE", help="for ssh, in place of ~/.ssh/config")
     add("--slave-python", metavar="PATH", help="the nodes' Python (this one's path)")
     add("--slave-launch-transform", metavar="TEXT", help='wraps a slave\'s command, as "srun %%s"')
@@ -238,7 +254,7 @@ def _add_cluster_options(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=0.0,
         metavar="P",
-        help="at each job, to test",
+        help="the chance that a slave dies at each job, for testing",
     )
     add("--launched", action="store_true", help=argparse.SUPPRESS)  # by a master that is listening
     add("--share", help=argparse.SUPPRESS)  # "1/4": the second of four slaves on its machine
