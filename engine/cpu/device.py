@@ -19,6 +19,7 @@ from ..graph.recording import Op, result
 from ..host import fast_cores, usable_cores
 from ..jit import Jitted, numba_missing, with_globals
 from ..launch import Launch, Tape
+from ..memory.steady import steady_as
 from ..memory.storage import Storage, aligned_bytes
 from .blas import blas_name, open_blas
 from .blocked import Blocked, lower_blocked
@@ -154,7 +155,8 @@ class NumpyDevice(Device):
 
     def _lower(self, op: Op) -> list[Launch]:
         if isinstance(op, Loop):
-            return [lower_loop(op, self)]
+            with steady_as(None):  # a launch inside the loop would run at every step
+                return [lower_loop(op, self)]
         whole = Launch(type(op).__name__, [*op.reads, *op.writes], op, op.owner)
         if self.target is None:
             return [whole]
@@ -170,7 +172,9 @@ class NumpyDevice(Device):
         for kernel in kernels:
             address = load_function(kernel.text(), kernel.name, self.target)
             work = kernel.multiply_adds, kernel.traffic, kernel.fetches, kernel.calls_blas
-            code = Native(address, kernel.pieces, kernel.scratch_bytes, None, *work)
+            prepares = (at for at, x in enumerate(kernel.arrays) if x is kernel.prepares)
+            place = next(prepares, None)
+            code = Native(address, kernel.pieces, kernel.scratch_bytes, None, *work, place)
             launches.append(Launch(kernel.name, kernel.arrays, code, op.owner))
         if key is not None:
             # Blank twins stand in for the op's arrays, so that those can be freed.

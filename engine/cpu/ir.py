@@ -290,6 +290,8 @@ class Kernel:
             bfloat16 as a half.
         fetches: Whether it takes from its caller's `FetchQueue`.
         calls_blas: Whether it calls the target's BLAS.
+        prepares: Its only output, if that is a temporary which no other kernel writes, such as
+            packed weights. Each element must be stored once.
     """
 
     def __init__(self, name: str, shape: Sequence[int], target: Target, pieces: int = 1) -> None:
@@ -299,6 +301,7 @@ class Kernel:
         self.arrays: list[Array] = []
         self.scratch_bytes = self.multiply_adds = 0
         self.fetches = self.calls_blas = False
+        self.prepares: Array | None = None
         self._addresses: dict[Storage, str] = {}
         self._entry: list[str] = []
         self._body: list[str] = []

@@ -48,6 +48,7 @@ class Native:
     traffic: int = 0  # bytes
     fetches: bool = False
     calls_blas: bool = False
+    prepares: int | None = None  # the place of `Kernel.prepares` among the launch's arrays
 
     @property
     def fits_any_arrays(self) -> bool:

@@ -11,6 +11,7 @@ from ..device import Device
 from ..launch import Launch
 from ..memory.arena import place_temporaries
 from ..memory.ladder import ladder_for
+from ..memory.steady import Preparation, current_steady
 from ..memory.storage import Counting, Storage
 from .alarms import AlarmStorage
 from .array import Array
@@ -44,6 +45,9 @@ class Plan:
                 array.storage.planned = True
                 if array.storage.result and array.storage not in own:
                     array.keep()  # it is another plan's, whether that is built before or after
+            for array in op.writes:
+                array.storage.has_writer = True
+                array.storage.disturb()
             for array in op.reads:
                 if array.storage.discarded:
                     array.map_read()  # says how to keep it
@@ -158,6 +162,7 @@ class Part:
 
     Attributes:
         operands: All that it touches and that outlives it; `outputs` are those that it writes.
+        preparation: What has to be renewed before `launches` run, if it reads steady arrays.
     """
 
     def __init__(self, ops: Sequence[Op], alive: Collection[Storage], device: Device) -> None:
@@ -171,6 +176,12 @@ class Part:
             if found is None:
                 templates.keep(outline, lowered)
         self.launches, self.operands, self.outputs = lowered
+        self.preparation: Preparation | None = None
+        if (steady := current_steady()) is not None and device.shares_host_memory:
+            preparation, launches = steady.split(self.launches, device)
+            if preparation.launches:
+                self.preparation, self.launches = preparation, launches
+                self.operands = self.operands | storages(preparation.results)
         launched = {array.storage for launch in self.launches for array in launch.arrays}
         self.temporaries = launched - self.operands
 

@@ -91,6 +91,7 @@ class _Stretch:
         self._operands = {storage for part in parts for storage in part.operands}
         self._outputs = {storage for part in parts for storage in part.outputs}
         self.launches = [launch for part in parts for launch in part.launches]
+        self._preparations = [part.preparation for part in parts if part.preparation]
         self._record()
 
     def _record(self) -> None:
@@ -114,6 +115,8 @@ class _Stretch:
                 storage.to_host()
         for storage in self._outputs:
             storage.device_stale, storage.pending = True, False
+        for preparation in self._preparations:
+            preparation.renew()
 
     def _on_device(self) -> None:
         if any(storage.buffer is not buffer for storage, buffer in self._buffers.items()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -20,6 +21,20 @@ def aligned_bytes(count: int) -> Bytes:
     raw = np.zeros(count + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + count]
+
+
+def _views_of(memory: Bytes) -> int:
+    """A constant more than the number of ndarrays on the allocation that `memory` is cut from."""
+    return sys.getrefcount(memory.base)
+
+
+_NO_OTHER_VIEW = _views_of(aligned_bytes(0))
+
+
+class Watch:
+    """Notes that the host's side of some storages was handed out or edited."""
+
+    disturbed = True
 
 
 class DeviceMemory(Protocol):
@@ -49,6 +64,10 @@ class Recovery(Protocol):
 
 class Storage:
     """The bytes behind an array and its views, and which copy of them is current."""
+
+    watches: tuple[Watch, ...] = ()
+    has_writer = False  # a plan may write it, at any time from now on
+    _owns_host = False
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -83,8 +102,19 @@ class Storage:
 
     def host_bytes(self) -> Bytes:
         if self.host is None:
-            self.host = aligned_bytes(self.nbytes)
+            self.host, self._owns_host = aligned_bytes(self.nbytes), True
+        self.disturb()
         return self.host
+
+    def disturb(self) -> None:
+        for watch in self.watches:
+            watch.disturbed = True
+
+    def may_change_unseen(self) -> bool:
+        """Whether anything could write the host's bytes without disturbing the watches."""
+        if self.has_writer or self.has_two_sides or self.host is None:
+            return True
+        return not self._owns_host or _views_of(self.host) > _NO_OTHER_VIEW
 
     def to_host(self) -> None:
         if self.before_use is not None:
@@ -133,6 +163,7 @@ class Storage:
         self.host_stale, self.edited, self.pending = self.has_two_sides, False, False
 
     def before_edit(self) -> None:
+        self.disturb()
         if self.ladder is not None:
             self.ladder.before_edit(self)
         self.device_stale, self.edited, self._lent = True, True, None

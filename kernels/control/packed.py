@@ -11,9 +11,10 @@ from mokosh.engine.graph.recording import Op, result
 from mokosh.engine.integers import ceil_div
 from mokosh.engine.memory.storage import Storage
 
-from ..cpu.pairs import is_mixed, pack_pairs, pair_neighbours
+from ..cpu.pairs import is_mixed, pair_neighbours
+from ..cpu.panels import pack_matrix
 from ..cpu.pointwise import Grid
-from ..cpu.tile import Tile, best_panel, best_rows, pack
+from ..cpu.tile import Tile, best_panel, best_rows
 from ..ir.formula import FormulaOp
 from ..ops.matmul import MatMul
 from .lifting import is_product
@@ -36,18 +37,7 @@ class Pack(Op):
         self.reads, self.writes = [weights], [self.panels]
 
     def cpu(self, target: Target) -> list[Kernel]:
-        (weights,), (count, steps, width) = self.reads, self.panels.shape
-        copy = pack_pairs if self.panels.dtype == PAIR else pack
-        k = Kernel("pack", weights.shape, target, target.pieces(weights.size / 2, count))
-        down, across = weights.layout.strides
-        for column, covered in k.tiles(weights.shape[1], width, k.share(count)):
-            panel = k.pointer(self.panels) + column * steps
-            if covered < width:  # lanes that nothing stores must still be quick to multiply
-                for at in k.loop(0, steps * width):
-                    panel.store(at, k.constant(0, panel.dtype))
-            source = k.pointer(weights) + column * across
-            copy(k, panel, width, source, (down, across), weights.shape[0], covered)
-        return [k]
+        return [pack_matrix(target, self.reads[0], self.panels)]
 
 
 class PackedProduct(FormulaOp):

@@ -6,7 +6,7 @@ from mokosh.engine.graph.recording import result
 
 from ..ir.expr import Formula, core
 from ..products.geometry import Product
-from . import blas, mixed, outer, turned
+from . import blas, mixed, outer, prepacked, turned
 from .dots import dots_cycles, dots_kernels
 from .nest import nest_kernels
 from .tiled import TiledProduct
@@ -19,7 +19,8 @@ def matmul_kernels(target: Target, product: Product, formula: Formula) -> list[K
         domain, reduction = product.as_reduction()
         return nest_kernels("matvec", target, domain, formula, reduction)
     tiled = TiledProduct(target, product, formula)
-    packing = product.n * product.depth  # to transpose an element takes about a cycle
+    steady = prepacked.suits(product)
+    packing = 0 if steady else product.n * product.depth  # about a cycle to transpose an element
     if not product.fixed_order and dots_cycles(target, product) < 0.6 * (tiled.work + packing):
         return dots_kernels(target, product, formula)
     waits_for_b = tiled.streams and product.m <= 24  # and B would arrive no sooner for packing
@@ -27,6 +28,8 @@ def matmul_kernels(target: Target, product: Product, formula: Formula) -> list[K
         return mixed.MixedProduct(target, product, formula).kernels()
     if blas.suits(target, product) and not tiled.symmetric:
         return blas.blas_kernels(target, product, formula)
+    if steady:
+        return prepacked.PrepackedProduct(target, product, formula).kernels()
     if turned.suits(target, product):
         sums = result((product.n, product.m), product.a.dtype)
         first = TiledProduct(target, turned.turned(product), [(sums, core(sums.dtype))])

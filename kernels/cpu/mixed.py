@@ -60,7 +60,7 @@ class MixedProduct(TiledProduct):
         self, tiles: tuple[Index, Index], panels: tuple[Index, Index], start: Index, depth: Index
     ) -> None:
         k, a_row = self.k, self.a_strides[0]
-        a, b = self._operands_at(start)
+        a, b = self._a_at(start), self._b_at(start)
         steps = (depth + 1) // 2
 
         def sweep(rows: Pointer, pitch: int, step: int, row: Index, height: int) -> None:

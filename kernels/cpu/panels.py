@@ -1,4 +1,4 @@
-"""A convolution's weights, cut into panels as wide as the register tile."""
+"""Weights, cut into panels as wide as the register tile."""
 
 from collections.abc import Iterator
 
@@ -25,6 +25,22 @@ def whole_vectors(target: Target, like: Array, count: int) -> int:
     return round_up(count, target.lanes(like.dtype))
 
 
+def pack_matrix(target: Target, matrix: Array, packed: Array) -> Kernel:
+    """Copy (depth, columns) into panels (count, steps, width), of pairs if that is their type."""
+    (depth, columns), (count, steps, width) = matrix.shape, packed.shape
+    copy, (down, across) = pack_pairs if packed.dtype == PAIR else pack, matrix.layout.strides
+    k = Kernel("pack", matrix.shape, target, target.pieces(matrix.size / 2, count))
+    k.prepares = packed
+    for column, covered in k.tiles(columns, width, k.share(count)):
+        panel = k.pointer(packed) + column * steps
+        if covered < width:  # lanes that nothing stores must still be quick to multiply
+            for step in k.loop(0, steps):
+                for at in k.loop(covered, width):
+                    panel.store(step * width + at, k.constant(0, panel.dtype))
+        copy(k, panel, width, k.pointer(matrix) + column * across, (down, across), depth, covered)
+    return k
+
+
 def packed_panels(
     target: Target,
     weights: Array,
@@ -43,6 +59,7 @@ def packed_panels(
     packed = result((matrices, whole_vectors(target, weights, columns) * steps), dtype)
     copy = pack_pairs if paired else pack
     k = Kernel("pack", shape, target, target.pieces(weights.size / 2, matrices))
+    k.prepares = packed
     for matrix in k.loop(*k.share(matrices)):
         for column, width, _ in panels(k, weights, rows, columns):
             panel = k.pointer(packed) + matrix * packed.shape[1] + column * steps

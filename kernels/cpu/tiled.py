@@ -210,34 +210,41 @@ class TiledProduct:
         reduction = Reduction("sum", [select(upper, partials, transposed(partials))], (0,))
         return nest_kernels("matmul_mirror", self.target, partials.shape, self.formula, reduction)
 
-    def _operands_at(self, step: Index) -> tuple[Pointer, Pointer]:
-        """Where the present matrix's A and B have this step of the depth."""
-        a = matrix_start(self.k, self.product, self.a, self.matrix) + step * self.a_strides[1]
-        b = matrix_start(self.k, self.product, self.b, self.matrix) + step * self.b_strides[0]
-        return a, b
+    def _a_at(self, step: Index) -> Pointer:
+        """Where the present matrix's A has this step of the depth."""
+        return matrix_start(self.k, self.product, self.a, self.matrix) + step * self.a_strides[1]
+
+    def _b_at(self, step: Index) -> Pointer:
+        return matrix_start(self.k, self.product, self.b, self.matrix) + step * self.b_strides[0]
+
+    def _panel(self, column: Index, start: Index, first: Index) -> tuple[Pointer, int, bool]:
+        """The panel at `column` in the chunk at `start`, its pitch, and whether it is packed.
+        `first` is the number of its group's first panel."""
+        if self.packs_b:
+            return self.packed + (column - first * self.width) * self.chunk, self.width, True
+        return self._b_at(start) + column, self.b_strides[0], False
+
+    def _b_ahead(self) -> int:
+        """How far on the part of B lies that is to be fetched meanwhile: here, the next chunk."""
+        return self.chunk * self.b_strides[0]
 
     def _multiply(
         self, tiles: tuple[Index, Index], panels: tuple[Index, Index], start: Index, depth: Index
     ) -> None:
         k, (a_row, a_step) = self.k, self.a_strides
-        a, b = self._operands_at(start)
-
-        def panel(column: Index) -> Pointer:
-            if self.packs_b:
-                return self.packed + (column - panels[0] * self.width) * self.chunk
-            return b + column
+        a = self._a_at(start)
 
         def sweep(rows: Pointer, step: int, row: Index, height: int) -> None:
             offsets = [r * a_row for r in range(height)]
-            pitch, packed = self.width if self.packs_b else self.b_strides[0], self.packs_b
             for column, width in k.tiles(self.n, self.width, panels):
                 with k.when(k.index(row) < column + width) if self.symmetric else nullcontext():
                     tile = self._begin(row, column, height, width)
+                    panel, pitch, packed = self._panel(column, start, panels[0])
                     for first, count in self._stretches(row, column, height, width, depth):
-                        left, right = rows + first * step, panel(column) + first * pitch
+                        left, right = rows + first * step, panel + first * pitch
                         ahead = self._rows_ahead(left, height, column // self.width - panels[0])
                         if self.fetches_b:
-                            ahead += self._chunk_ahead(right, row, width)
+                            ahead += self._lines_ahead(right, pitch, row, width)
                         tile.accumulate(
                             left, offsets, step, right, pitch, count, packed=packed, ahead=ahead
                         )
@@ -247,6 +254,7 @@ class TiledProduct:
             last = (panels[1] * self.width + (self.height - 1)) // self.height
             tiles = tiles[0], k.least(tiles[1], last)
         if self.packs_b:
+            b = self._b_at(start)
             self._pack(self.packed, b, self.b_strides, self.n, self.width, panels, depth)
         if not self.packs_a:
             for row, height in k.tiles(self.m, self.height, tiles):
@@ -265,15 +273,15 @@ class TiledProduct:
         own = range(0, height, self.group) if self.fetches_a else ()
         return [(rows + (height + (panel + r) % height) * self.a_strides[0], 1) for r in own]
 
-    def _chunk_ahead(self, panel: Pointer, row: Index, width: int) -> list[tuple[Pointer, int]]:
-        """Which lines of a panel's next chunk to fetch meanwhile. The tiles share them out."""
-        line, pitch = ALIGNMENT // self.a.dtype.itemsize, self.b_strides[0]
+    def _lines_ahead(
+        self, panel: Pointer, pitch: int, row: Index, width: int
+    ) -> list[tuple[Pointer, int]]:
+        """Which lines of B to fetch meanwhile. The tiles share them out."""
+        line, coming = ALIGNMENT // self.a.dtype.itemsize, panel + self._b_ahead()
         lines = ceil_div(width, line)
         each = ceil_div(UNROLL * lines, ceil_div(self.tiles, self.m_cuts))
         own = [(row // self.height * each + i) % (UNROLL * lines) for i in range(each)]
-        return [
-            (panel + ((self.chunk + j // lines) * pitch + j % lines * line), pitch) for j in own
-        ]
+        return [(coming + (j // lines * pitch + j % lines * line), pitch) for j in own]
 
     def _pack(
         self,

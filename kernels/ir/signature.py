@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from mokosh.engine import Array
+from mokosh.engine.memory.steady import is_steady
 from mokosh.engine.memory.storage import Storage
 
 from .expr import Expr, nodes
@@ -40,6 +41,7 @@ class Signature:
                 value.dtype,
                 storage.nbytes,
                 storage.pinned,
+                is_steady(value),
                 type(storage).__name__,
             )
             return self._storages[storage], *facts

@@ -12,6 +12,7 @@ from mokosh import kernels as ops
 from mokosh.engine import Array, Device, Graph, Plan, gradients, open_device
 from mokosh.engine.graph.array import Host
 from mokosh.engine.memory.ladder import Ladder
+from mokosh.engine.memory.steady import Steady, steady_as
 from mokosh.engine.random import generator
 from mokosh.engine.runs.files import State
 from mokosh.loaders.datasets.labels import numeric
@@ -61,7 +62,9 @@ class Predictor:
         self._ladder: Ladder | None = None
         self._runners: dict[object, Runner] = {}
         self.rows = self._build(state)
-        depth = sum(len(layer.weights()) for layer in network.layers.values())
+        layers = network.layers.values()
+        self._steady = Steady(x for layer in layers for x in layer.weights().values())
+        depth = sum(len(layer.weights()) for layer in layers)
         self._choose_sizes(fine=depth <= SHALLOW)
         description.fit_outputs(self.output_shape)
 
@@ -157,7 +160,7 @@ class Predictor:
     def plan(self, graph: Graph, keep: list[Array]) -> Plan:
         """Compile a graph in which the network was called, for the device that it is on."""
         ladder = self._memory_ladder()
-        with ladder.in_charge():
+        with ladder.in_charge(), steady_as(self._steady):
             return Plan(graph, ladder.device, keep=keep)
 
     def weights(self) -> State:
@@ -235,8 +238,6 @@ class Predictor:
             outputs = self.emit(1, build)[2]
         for layer in self.network.layers.values():
             fill(layer)  # a layer inside another is built when it is called
-        if unbuilt:
-            state |= self.weights()
         self.dtypes = [y.dtype for y in outputs]
         return self._rows_of(outputs)
 
@@ -246,10 +247,12 @@ class Predictor:
 
 
 def _fine_sizes(most: int) -> list[int]:
-    """1 to 8, and then four in each doubling, so that under a fifth of a batch is padding."""
+    """1 to 8, and then four in each doubling, so that under a fifth of a batch is padding; and
+    from 64, where nothing but the arithmetic takes time, eight."""
     sizes = [1]
     while sizes[-1] < most:
-        sizes.append(sizes[-1] + 2 ** max(0, sizes[-1].bit_length() - 3))
+        bits = sizes[-1].bit_length()
+        sizes.append(sizes[-1] + 2 ** max(0, bits - (3 if sizes[-1] < 64 else 4)))
     return sizes
 
 
@@ -258,7 +261,7 @@ def _unfit_samples(inputs: Mapping[str, Array]) -> list[Array]:
     x = inputs.get("x")
     if x is None or x.dtype.kind != "f":
         return []
-    return [ops.sum((x * 0).reshape(x.shape[0], -1), axis=1)]
+    return [ops.sum(x.reshape(x.shape[0], -1) * 0, axis=1)]
 
 
 def in_parts(count: int, size: int, compute: Callable[[slice], Host]) -> Host:

@@ -16,7 +16,7 @@ from mokosh.engine.graph.alarms import Alarms
 from mokosh.engine.graph.array import Host, Shape
 from mokosh.kernels.tracing.regions import address_of
 
-MOST_PLANS = 32  # of exact sizes; the one made longest ago gives way
+MOST_PLANS = 40  # of exact sizes; the one made longest ago gives way
 LEAST_LENT_BYTES = 2**14  # a smaller input is quicker to copy than to point the kernels at
 
 Emitter = Callable[[Mapping[str, Array], Array], list[Array]]
@@ -141,6 +141,7 @@ class _Batch:
                 self._sources.append((key, array.map_write(), move))
             self._count = None if self._rows is None else self._rows.map_write()
             self._results = [array.view_of(array.storage.host_bytes()) for array in wanted]
+            self._preparations = [part.preparation for part in plan.parts if part.preparation]
             self._alarms = Alarms(plan.operands)
             self.run = self._directly
 
@@ -155,6 +156,8 @@ class _Batch:
                 move(address_of(memory))
         if self._count is not None:
             self._count[...] = live
+        for preparation in self._preparations:
+            preparation.renew()
         self._step()
         if self._alarms:
             self._alarms.check()

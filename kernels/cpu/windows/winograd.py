@@ -200,6 +200,7 @@ class Winograd:
         transformed = result((planes, _odd_lines(length, taps)), taps.dtype)
         pieces = self.target.pieces(self.weight_bytes / 8, length // self.lanes)
         k = Kernel("winograd_weights", (planes, self.channels, self.filters), self.target, pieces)
+        k.prepares = transformed
         for vector in k.loop(*k.share(length // self.lanes)):
             source, to = (k.pointer(array) + vector * self.lanes for array in (taps, transformed))
             values = [source.load(tap * length, self.lanes) for tap in range(self.r**2)]
