@@ -11,7 +11,7 @@ from ..graph.recording import Op, storages
 from ..launch import Launch
 from ..memory.lifetimes import lifetimes, shared_offsets
 from ..memory.storage import ALIGNMENT, Storage
-from .compiler import load_function
+from .compiler import function_of
 from .fetching import FetchQueue
 from .ir import BYTE, INDEX, Kernel, Pointer, Value
 from .loop import Addresses
@@ -80,7 +80,7 @@ def lower_blocked(op: Blocked, lower: Callable[[Op], list[Launch]], target: Targ
     k = _Driver(f"blocks_of_{main.name}", op, each, target)
     k.write(varying - {*op.moving, *op.totals})
     code = Native(
-        address=load_function(k.text(), k.name, target),
+        function=function_of(k.text(), k.name, target),
         pieces=op.pieces,
         scratch_bytes=k.scratch_bytes,
         multiply_adds=op.blocks * sum(code.multiply_adds for code in codes),
@@ -99,7 +99,7 @@ class _Driver(Kernel):
 
     def write(self, local: Collection[Storage]) -> None:
         op, launches = self._op, self._launches
-        functions = self.pointer(Addresses([launch.code.address for launch in launches], INDEX))
+        functions = self.pointer(Addresses.of([launch.code for launch in launches]))
         offsets, size = shared_offsets(lifetimes(launches, local.__contains__))
         memory = self.scratch(size, BYTE)
         places = {storage: memory + offset for storage, offset in offsets.items()}

@@ -23,7 +23,7 @@ from ..memory.steady import steady_as
 from ..memory.storage import Storage, aligned_bytes
 from .blas import blas_name, open_blas
 from .blocked import Blocked, lower_blocked
-from .compiler import load_function
+from .compiler import compile_waiting, function_of
 from .loop import Addresses, lower_loop
 from .tape import CpuTape, Native
 from .target import host_target, in_mixed_precision
@@ -143,6 +143,14 @@ class NumpyDevice(Device):
             blocked = OPERATORS["in_segments"](blocked, alive, self.target)
         return blocked
 
+    def lower_all(self, ops: Sequence[Op]) -> list[Launch]:
+        launches = super().lower_all(ops)
+        compile_waiting()
+        for launch in launches:
+            if isinstance(launch.code, Native):
+                _ = launch.code.address
+        return launches
+
     def lower(self, op: Op) -> list[Launch]:
         if isinstance(op, Blocked) and self.target is not None:
             alone = copy.copy(self)
@@ -170,11 +178,11 @@ class NumpyDevice(Device):
             return [whole]
         launches = []
         for kernel in kernels:
-            address = load_function(kernel.text(), kernel.name, self.target)
+            function = function_of(kernel.text(), kernel.name, self.target, self.workers)
             work = kernel.multiply_adds, kernel.traffic, kernel.fetches, kernel.calls_blas
             prepares = (at for at, x in enumerate(kernel.arrays) if x is kernel.prepares)
             place = next(prepares, None)
-            code = Native(address, kernel.pieces, kernel.scratch_bytes, None, *work, place)
+            code = Native(function, kernel.pieces, kernel.scratch_bytes, None, *work, place)
             launches.append(Launch(kernel.name, kernel.arrays, code, op.owner))
         if key is not None:
             # Blank twins stand in for the op's arrays, so that those can be freed.

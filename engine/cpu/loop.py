@@ -12,10 +12,10 @@ from ..graph.loop import Loop, Window, bytes_of, distinct
 from ..graph.recording import Memory, Op
 from ..launch import Launch, Tape
 from ..memory.storage import Storage, aligned_bytes
-from .compiler import load_function
+from .compiler import function_of
 from .ir import BOOL, INDEX, Index, Kernel, Pointer, Value, Variable
 from .signals import interruption, raise_if_interrupted
-from .tape import Native
+from .tape import Code, Native
 from .target import Target
 from .team import TEAM_ARGUMENTS
 
@@ -40,6 +40,25 @@ class CpuDevice(Protocol):
 class Addresses(Array):
     """Words that are good in this process alone. Kernels read them from the host's memory."""
 
+    @classmethod
+    def of(cls, codes: Sequence[Code], more: Sequence[int] = ()) -> Addresses:
+        """Those of `codes`, which are asked for only when they are read, and then `more`."""
+        table = cls.zeros(len(codes) + len(more), INDEX)
+        assert isinstance(table, cls)
+        table.storage = _Words(table.nbytes, lambda: [*(x.address for x in codes), *more])
+        return table
+
+
+class _Words(Storage):
+    def __init__(self, nbytes: int, words: Callable[[], Sequence[int]]) -> None:
+        super().__init__(nbytes)
+        self._words = words
+
+    def host_bytes(self) -> Host:
+        if self.host is None:
+            self.host = np.array(self._words(), INDEX).view(np.uint8)
+        return self.host
+
 
 def lower_loop(loop: Loop, device: CpuDevice) -> Launch:
     body = device.lower_all(loop.body)
@@ -53,17 +72,17 @@ def lower_loop(loop: Loop, device: CpuDevice) -> Launch:
 
     codes: list[Native] = [launch.code for launch in body]
     checks = {code.check: None for code in codes if code.check}
-    words = [code.address for code in codes]
+    words: list[int] = []
     if loop.condition is not None:
         words += interruption(device.target)
         checks[raise_if_interrupted] = None
     # With a piece for each worker, every thread of any team gets one to begin with.
     pieces = device.workers if any(code.pieces > 1 for code in codes) else 1
     kernel = _LoopKernel(loop, body, device.target, pieces)
-    kernel.write(Addresses(words, INDEX), arrays)
+    kernel.write(Addresses.of(codes, words), arrays)
     steps = loop.length or GUESSED_STEPS
     code = Native(
-        address=load_function(kernel.text(), kernel.name, device.target),
+        function=function_of(kernel.text(), kernel.name, device.target),
         pieces=pieces,
         scratch_bytes=max((code.scratch_bytes for code in codes), default=0),
         check=_in_turn(list(checks)) if checks else None,

@@ -36,11 +36,18 @@ class HostMemory(Protocol):
     def memory_of(self, array: Array) -> Host: ...
 
 
+class Code(Protocol):
+    """Machine code, which may have yet to be compiled when its address is asked for."""
+
+    @property
+    def address(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Native:
     """A launch's machine code. `check` raises if a run of it failed."""
 
-    address: int
+    function: Code
     pieces: int = 1
     scratch_bytes: int = 0
     check: Callable[[], None] | None = None
@@ -49,6 +56,10 @@ class Native:
     fetches: bool = False
     calls_blas: bool = False
     prepares: int | None = None  # the place of `Kernel.prepares` among the launch's arrays
+
+    @property
+    def address(self) -> int:
+        return self.function.address
 
     @property
     def fits_any_arrays(self) -> bool:

@@ -13,7 +13,7 @@ from ..errors import MokoshError
 from ..graph.array import Array
 from ..graph.recording import Memory, Op
 from ..jit import Jitted, compile_errors
-from .tape import Native
+from .tape import Code, Native
 
 
 class FunctionKernel(UserKernel):
@@ -24,15 +24,15 @@ class FunctionKernel(UserKernel):
     def bind(self, args: Sequence[Array | float], writes: Sequence[Array]) -> Op:
         return FunctionCall(self, args, writes)
 
-    def entry_point(self, arrays: Sequence[Array], numbers: Sequence[bool]) -> int | None:
-        """The address of a tape entry that calls the function, or None if it cannot compile."""
+    def entry_point(self, arrays: Sequence[Array], numbers: Sequence[bool]) -> Code | None:
+        """A tape entry that calls the function, or None if it cannot compile."""
         key = (*((array.shape, array.dtype) for array in arrays), *numbers)
         if key not in self._entries and self.function.compiles:
             try:
                 self._entries[key] = _compile_entry(self.function.dispatcher, arrays, numbers)
             except compile_errors() as error:
                 self.function.refuse(error)
-        return self._entries[key].address if key in self._entries else None
+        return self._entries.get(key)
 
 
 class FunctionCall(Op):
@@ -52,8 +52,8 @@ class FunctionCall(Op):
         self._kernel.function.function(*(x[()] if number else x for x, number in values))
 
     def native(self) -> Native | None:
-        address = self._kernel.entry_point(self._args, self._numbers)
-        return None if address is None else Native(address, check=self._check)
+        entry = self._kernel.entry_point(self._args, self._numbers)
+        return None if entry is None else Native(entry, check=self._check)
 
     def _check(self) -> None:
         if self._failed.mem:

@@ -63,7 +63,7 @@ class Steady:
             if at is None or not fixed.issuperset(sources) or arrays[at].storage.nbytes > room:
                 each.append(replace(launch, arrays=arrays))
                 continue
-            key, own = (launch.code.address, sources), arrays[at]
+            key, own = (launch.code.function, sources), arrays[at]
             arrays[at] = self._prepared.setdefault(key, Array.zeros(own.shape, own.dtype))
             twins[own.storage], once[key] = arrays[at], replace(launch, arrays=arrays)
             fixed.add(arrays[at].storage)
