@@ -66,6 +66,7 @@ from .ops.shapes import reshape, stop_gradient, take, transpose
 from .ops.statistics import argmax, argmin, max, mean, min, sum
 from .ordering.ranks import top_k
 from .rewrites import slices as _slices
+from .rewrites.bfloat16 import in_bfloat16 as _in_bfloat16
 from .rewrites.blocks import in_blocks as _in_blocks
 from .tracing import units as _traced_units
 from .tracing.function import trace
@@ -154,6 +155,7 @@ OPERATORS.update(
     add=add,
     assign=assign,
     copy=_copy,
+    in_bfloat16=_in_bfloat16,
     in_blocks=_in_blocks,
     in_segments=_in_segments,
     embed=_slices.embed,

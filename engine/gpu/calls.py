@@ -19,12 +19,14 @@ class Function:
     """`handle` is the driver's. `most_threads` is the largest group that it can run in.
 
     `sizes` are those of its parameters, where the driver does not check them itself.
+    `dynamic_bytes` is the local memory that each launch must ask for.
     """
 
     name: str
     handle: Any
     most_threads: int
     sizes: Sequence[int] | None = None
+    dynamic_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ from .source import Routine
 from .staging import Slot
 
 SHELF = "cuda-v1"
-BFLOAT16_SINCE = 80
+BFLOAT16_SINCE = 80  # as are TF32 and `cp.async`
 TIMED_REPEATS = 10
 HEAD = prelude.CUDA + prelude.CUDA_BUILT_IN + prelude.UNROLL + prelude.TENSOR_CORES
 # Products say `fma` where they mean it. Elsewhere, contraction would make bits depend on tuning.
@@ -132,6 +132,8 @@ class CUDADevice(GpuDevice):
             if checked_precision(precision) != "float32" and self._architecture >= BFLOAT16_SINCE:
                 self.precision = precision
             self._integrated = bool(ask(cuda.INTEGRATED))
+            if self._architecture >= BFLOAT16_SINCE:
+                self.pipeline_bytes = ask(cuda.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
             # A blocking stream: what a unit queues on the default stream keeps its place in line.
             self._stream = self._driver.stream()
             super().__init__(
@@ -250,7 +252,14 @@ class CUDADevice(GpuDevice):
                 images = list(pool.map(lambda x: self._image(HEAD + x.text, OPTIONS), routines))
             except CompileError as log:
                 raise DeviceError(f"a CUDA kernel does not compile. The log:\n{log}") from log
-        return [self._finder(image)(x.name) for x, image in zip(routines, images, strict=True)]
+        return list(map(self._built_in, routines, images))
+
+    def _built_in(self, routine: Routine, image: bytes) -> Function:
+        function = self._finder(image)(routine.name)
+        if routine.dynamic_bytes:
+            with self.active():
+                self._driver.allow_shared(function.handle, routine.dynamic_bytes)
+        return replace(function, dynamic_bytes=routine.dynamic_bytes)
 
     def _compile_users(self, source: str) -> Callable[[str], Function]:
         try:
@@ -280,7 +289,8 @@ class CUDADevice(GpuDevice):
                 raise call.wrong_argument(at)
             packed += bytes(-len(packed) % value.itemsize) + value.tobytes()
         grid, block = ([*axes, 1, 1][:3] for axes in (call.groups, call.group))
-        launch = self._driver.launcher(call.function.handle, grid, block, packed)
+        function = call.function
+        launch = self._driver.launcher(function.handle, grid, block, packed, function.dynamic_bytes)
         return _Bound(self, launch, _footprint(call, buffers))
 
     def graph(self, launches: Sequence[Any]) -> Callable[[], object] | None:

@@ -40,22 +40,23 @@ def _release(process: int, context: Any, free: Callable[[Any], Any], handle: Any
 
 class _Launch:
     def __init__(
-        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
+        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes, shared: int
     ) -> None:
-        self._function, self._geometry = function, (*grid, *block)
+        self._function, self._geometry, self._shared = function, (*grid, *block), shared
         self._args, self._size = ctypes.create_string_buffer(args), ctypes.c_size_t(len(args))
         pointer, size = map(ctypes.addressof, (self._args, self._size))
         self._extra = (ctypes.c_void_p * 5)(_BUFFER_POINTER, pointer, _BUFFER_SIZE, size, _END)
 
     def __call__(self, stream: Owned) -> None:
         function, extra = self._function.handle, ctypes.addressof(self._extra)
-        _call(cu.cuLaunchKernel, function, *self._geometry, 0, stream.handle, 0, extra)
+        _call(cu.cuLaunchKernel, function, *self._geometry, self._shared, stream.handle, 0, extra)
 
     def node_parameters(self) -> Any:
         node = cu.CUDA_KERNEL_NODE_PARAMS()
         node.func, node.extra = self._function.handle, ctypes.addressof(self._extra)
         node.gridDimX, node.gridDimY, node.gridDimZ = self._geometry[:3]
         node.blockDimX, node.blockDimY, node.blockDimZ = self._geometry[3:]
+        node.sharedMemBytes = self._shared
         return node
 
 
@@ -161,10 +162,19 @@ class BindingsDriver(Driver):
         most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
         return Owned(function, module), _call(cu.cuFuncGetAttribute, most, function)
 
+    def allow_shared(self, function: Owned, nbytes: int) -> None:
+        most = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call(cu.cuFuncSetAttribute, function.handle, most, nbytes)
+
     def launcher(
-        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
+        self,
+        function: Owned,
+        grid: Sequence[int],
+        block: Sequence[int],
+        args: bytes,
+        shared: int = 0,
     ) -> Queued:
-        return _Launch(function, grid, block, args)
+        return _Launch(function, grid, block, args, shared)
 
     def graph(self, launches: Sequence[_Launch], edges: Sequence[Sequence[int]]) -> Queued:
         graph = self._own(_call(cu.cuGraphCreate, 0), cu.cuGraphDestroy)

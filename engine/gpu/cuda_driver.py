@@ -12,7 +12,7 @@ from ..graph.array import Host
 # Numbers from cuda.h.
 MAX_THREADS_PER_BLOCK, MAX_SHARED_MEMORY_PER_BLOCK, MULTIPROCESSOR_COUNT = 1, 8, 16
 COMPUTE_CAPABILITY_MAJOR, COMPUTE_CAPABILITY_MINOR = 75, 76
-INTEGRATED = 18
+INTEGRATED, MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 18, 97
 STREAM_NON_BLOCKING, EVENT_DISABLE_TIMING = 1, 2
 
 Queued = Callable[["Owned"], object]
@@ -107,8 +107,17 @@ class Driver(ABC):
         """A kernel, which keeps its module alive, and the largest block that it can run in."""
 
     @abstractmethod
+    def allow_shared(self, function: Owned, nbytes: int) -> None:
+        """Let a kernel's launches ask for more shared memory than the usual 48 KiB."""
+
+    @abstractmethod
     def launcher(
-        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
+        self,
+        function: Owned,
+        grid: Sequence[int],
+        block: Sequence[int],
+        args: bytes,
+        shared: int = 0,
     ) -> Queued: ...
 
     def graph(self, launches: Sequence[Any], edges: Sequence[Sequence[int]]) -> Queued | None:

@@ -115,12 +115,20 @@ class PycudaDriver(Driver):
         function = module.handle.get_function(name)
         return self._own(function, module), function.max_threads_per_block
 
+    def allow_shared(self, function: Owned, nbytes: int) -> None:
+        function.handle.set_attribute(cu.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
+
     def launcher(
-        self, function: Owned, grid: Sequence[int], block: Sequence[int], args: bytes
+        self,
+        function: Owned,
+        grid: Sequence[int],
+        block: Sequence[int],
+        args: bytes,
+        shared: int = 0,
     ) -> Queued:
         # What pycuda's prepared calls end in; they would pack the arguments at every launch.
         grid, block = tuple(grid), tuple(block)
-        return lambda stream: function.handle._launch_kernel(grid, block, args, 0, stream.handle)
+        return lambda on: function.handle._launch_kernel(grid, block, args, shared, on.handle)
 
 
 # Kept for good: as one of pycuda's context objects dies, it leaves its context current.

@@ -7,7 +7,7 @@ import itertools
 import weakref
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -15,10 +15,11 @@ from typing import Any, TypeVar
 from ..cpu.device import thread_count
 from ..device import Device, UserKernel
 from ..errors import DeviceError, OutOfDeviceMemory, WorkflowError
-from ..graph.array import Array, Host
+from ..graph.array import OPERATORS, Array, Host
 from ..graph.loop import Loop, distinct
 from ..graph.recording import Op
 from ..launch import Launch, Tape
+from ..memory.storage import Storage
 from ..sizes import parse_size, size_text
 from .calls import Bound, Call, Function
 from .launches.merging import merge
@@ -53,6 +54,7 @@ class GpuDevice(Device):
 
     slices_buffers = False  # OpenCL's sub-buffers are unreliable, and one arena may be too large
     wide_launches = False
+    pipeline_bytes = 0
 
     def __init__(
         self,
@@ -78,6 +80,7 @@ class GpuDevice(Device):
             tensor_cores=self.precision != "float32",
             tf32=self.precision == "tf32",
             wide_launches=self.wide_launches,
+            pipeline_bytes=self.pipeline_bytes,
         )
         if tune:
             self.target = replace(self.target, choose=Tuner(self).choose)
@@ -176,6 +179,11 @@ class GpuDevice(Device):
         if isinstance(op, Loop):
             return all(map(self.runs, op.body))
         return isinstance(op, KernelCall) or type(op).gpu is not Op.gpu
+
+    def arrange(self, ops: Sequence[Op], alive: Collection[Storage]) -> Sequence[Op]:
+        if self.precision == "mixed" and "in_bfloat16" in OPERATORS:
+            ops = OPERATORS["in_bfloat16"](ops, alive)
+        return ops
 
     def lower(self, op: Op) -> list[Launch]:
         return self.lower_all([op])

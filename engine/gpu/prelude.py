@@ -93,6 +93,7 @@ OPENCL_BUILT_IN, CUDA_BUILT_IN = _OPENCL_TYPES + _FUNCTIONS, _CUDA_TYPES + _FUNC
 UNROLL = '#define UNROLL _Pragma("unroll")\n'
 
 TENSOR_CORES = r"""#if __CUDA_ARCH__ >= 800
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(16) u8 name[]
 __device__ __forceinline__ u32 pack_bf16(f32 low, f32 high) {
   u32 both;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
@@ -125,10 +126,15 @@ __device__ __forceinline__ void mma_16x8x8(f32 *c, const u32 *a, u32 b0, u32 b1)
 }
 // Writes zeros, and reads nothing, unless `present`.
 template <int bytes>
-__device__ __forceinline__ void start_copy(f32 *to, const f32 *from, bool present) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-    :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)), "n"(bytes),
-       "r"(present ? bytes : 0) : "memory");
+__device__ __forceinline__ void start_copy(void *to, const void *from, bool present) {
+  const u32 local = (u32)__cvta_generic_to_shared(to), count = present ? bytes : 0;
+  const u64 global = __cvta_generic_to_global(from);
+  if (bytes == 16)  // only these can go past the first cache
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+      :: "r"(local), "l"(global), "r"(count) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+      :: "r"(local), "l"(global), "n"(bytes), "r"(count) : "memory");
 }
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -34,6 +34,7 @@ class GpuTarget:
         local_bytes: The local (shared) memory that one group may use.
         tensor_cores: Multiply float32 matrices in bfloat16, with float32 sums.
         tf32: Multiply them in TF32 instead.
+        pipeline_bytes: The local memory for a group that copies with `cp.async`; 0 if none can.
         wide_launches: Kernels of many groups may share a launch. It needs CUDA's memory model.
         choose: Picks one of several ways to do an op, all of which give the same bits. The
             likeliest to be fastest comes first.
@@ -46,6 +47,7 @@ class GpuTarget:
     choose: Callable[[Sequence[Variant]], list[GpuKernel]] = first
     tf32: bool = False
     wide_launches: bool = False
+    pipeline_bytes: int = 0
 
 
 def c_type(dtype: DTypeLike, lanes: int = 1) -> str:
@@ -64,13 +66,14 @@ class GpuKernel:
     Attributes:
         small: It is one group with little to do, and may share a launch with others like it.
         light: It needs few registers, so it slows no other kernel by sharing its launch.
+        dynamic_bytes: Local memory that its launch must ask CUDA for, as it is too much to declare.
     """
 
     def __init__(
         self, name: str, threads: int, groups: int, *, small: bool = False, reach: int = 0
     ) -> None:
         self.name, self.threads, self.groups, self.small = name, threads, groups, small
-        self.light = False
+        self.light, self.dynamic_bytes = False, 0
         self.reach = max(reach, groups * threads)
         self.arrays: dict[Storage, Array] = {}
         self.written: set[Storage] = set()
@@ -80,7 +83,7 @@ class GpuKernel:
 
     @property
     def local_bytes(self) -> int:
-        return sum(dtype.itemsize * count for dtype, count in self.locals)
+        return self.dynamic_bytes + sum(dtype.itemsize * count for dtype, count in self.locals)
 
     def pointer(self, array: Array, *, write: bool = False) -> str:
         self.arrays.setdefault(array.storage, array)
@@ -138,6 +141,7 @@ class Routine:
         self.branches = branches if len(stages) > 1 else 0
         self.groups = sum(stage.groups for stage in stages[: max(1, branches)])
         self.arrays = list({s: a for x in stages for s, a in x.arrays.items()}.values())
+        self.dynamic_bytes = max(stage.dynamic_bytes for stage in stages)
         self.label = stages[0].name
         if len(stages) > 1:
             self.label += f"_and_{len(stages) - 1}"

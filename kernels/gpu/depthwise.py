@@ -11,8 +11,9 @@ from mokosh.engine.integers import ceil_div
 from ..ir.expr import Formula, load
 from ..ir.reduction import Reduction
 from ..ir.window import Window
+from .bfloat16 import value_type
 from .places import digits, flat, off_padding, under
-from .pointwise import Lanes, named, read, store, sweep, write
+from .pointwise import Lanes, fetch, named, put, store, sweep
 from .pool import covered_inputs, covering_outputs, declared, pixels
 from .reduce import reduce_kernels
 from .space import WIDEST
@@ -23,15 +24,12 @@ PART_OF_A_SERIES = 64  # steps, which a thread sums as it does an image's row
 
 def _totals(kernel: GpuKernel, like: Array, lanes: int) -> tuple[Lanes, Sums]:
     totals = [f"total{at}" for at in range(lanes)]
-    kernel.add(*(f"{c_type(like.dtype)} {total} = 0;" for total in totals))
-    return totals, [(total, like.dtype) for total in totals]
+    kernel.add(*(f"{c_type(value_type(like))} {total} = 0;" for total in totals))
+    return totals, [(total, value_type(like)) for total in totals]
 
 
 def _add_products(kernel: GpuKernel, totals: Lanes, *factors: tuple[Array, str]) -> None:
-    left, right = (
-        read(kernel, f"{kernel.pointer(array)} + {place}", array.dtype, len(totals))
-        for array, place in factors
-    )
+    left, right = (fetch(kernel, array, place, len(totals)) for array, place in factors)
     kernel.add(*(f"{t} += {a} * {b};" for t, a, b in zip(totals, left, right, strict=True)))
 
 
@@ -70,7 +68,7 @@ def by_weights(
     *rows, columns, channels = gradient.shape
     length = columns if window.rank > 1 else min(columns, PART_OF_A_SERIES)
     lines = (*rows, ceil_div(columns, length))
-    partials, lanes = result((math.prod(lines), *shape), x.dtype), math.gcd(WIDEST, channels)
+    partials, lanes = result((math.prod(lines), *shape), value_type(x)), math.gcd(WIDEST, channels)
     name = named("depthwise_by_weights", partials.shape)
     with sweep(name, target, partials.size, lanes, small=False) as kernel:
         own = declared(kernel, "own", digits("element", (*lines, *window.size, channels)))
@@ -84,6 +82,6 @@ def by_weights(
                 seen = flat([image, *place, column], window.images)
                 value = flat([image, *step, column], gradient.shape)
                 _add_products(kernel, totals, (x, seen), (gradient, value))
-        write(kernel, f"{kernel.pointer(partials, write=True)} + element", x.dtype, totals)
+        put(kernel, partials, "element", totals)
     total = Reduction("sum", [load(partials)], (0,))
     return [kernel, *reduce_kernels(target, partials.shape, total, formula)]

@@ -9,6 +9,7 @@ from mokosh.engine.graph.array import Shape
 
 from ..ir.window import Window
 from ..products.geometry import pitch, stack_strides
+from .bfloat16 import is_bfloat16
 from .places import corner, digits, flat, from_corner, off_padding, seen_from, under
 from .space import WIDEST
 from .space import offset as offset_of
@@ -39,7 +40,7 @@ class Operand:
     @property
     def lanes(self) -> int:
         """The elements in one load."""
-        return math.gcd(WIDEST, self.run)
+        return math.gcd(2 * WIDEST if is_bfloat16(self.array) else WIDEST, self.run)
 
     def transposed(self) -> "Operand":
         """The same memory, with outer and depth exchanged."""

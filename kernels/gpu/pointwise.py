@@ -15,6 +15,7 @@ from mokosh.engine.memory.storage import Counting
 
 from ..ir.expr import FUNCTIONS, Expr, Formula, loads, nodes
 from ..ir.promotion import Types
+from .bfloat16 import is_bfloat16
 from .space import Space
 
 Lanes = Sequence[str]
@@ -63,6 +64,28 @@ def write(kernel: GpuKernel, address: str, dtype: Any, values: Lanes, at: str = 
         kernel.add(f"{{ {kind} t; {parts} {place} = t; }}")
 
 
+def fetch(kernel: GpuKernel, array: Array, offset: str, lanes: int) -> Lanes:
+    """Load a vector from an array. Those of bfloat16 give float32."""
+    address = f"{kernel.pointer(array)} + {offset}"
+    if not is_bfloat16(array):
+        return read(kernel, address, array.dtype, lanes)
+    words = read(kernel, address, np.dtype("u4" if lanes > 1 else "u2"), ceil_div(lanes, 2))
+    bits = [half for word in words for half in (f"(u32){word} << 16", f"{word} & 0xffff0000U")]
+    return [kernel.let("f32", f"__int_as_float({half})") for half in bits[:lanes]]
+
+
+def put(kernel: GpuKernel, array: Array, offset: str, values: Lanes) -> None:
+    """Store a vector in an array, rounded if that is of bfloat16."""
+    address = f"{kernel.pointer(array, write=True)} + {offset}"
+    if not is_bfloat16(array):
+        write(kernel, address, array.dtype, values)
+    elif len(values) == 1:
+        write(kernel, address, np.uint16, [f"(u16)pack_bf16({values[0]}, 0)"])
+    else:
+        pairs = zip(values[::2], values[1::2], strict=True)
+        write(kernel, address, np.uint32, [f"pack_bf16({low}, {high})" for low, high in pairs])
+
+
 def evaluate(
     kernel: GpuKernel, roots: Sequence[Expr], space: Space, lanes: int, cores: Sequence[Lanes] = ()
 ) -> list[Lanes]:
@@ -75,8 +98,7 @@ def evaluate(
             places = [kernel.let("i32", f"{first} + {lane}") for lane in range(width)]
             loaded[array] = places * (lanes // width)
             continue
-        address = f"{kernel.pointer(array)} + {space.offset(array)}"
-        loaded[array] = list(read(kernel, address, array.dtype, width)) * (lanes // width)
+        loaded[array] = list(fetch(kernel, array, space.offset(array), width)) * (lanes // width)
     values: dict[Expr, Lanes] = {}
     for node in nodes(roots):
         if node.function == "load":
@@ -108,8 +130,7 @@ def store(kernel: GpuKernel, formula: Formula, space: Space, lanes: int, *cores:
     """Apply a formula to `lanes` elements."""
     values = evaluate(kernel, [value for _, value in formula], space, lanes, cores)
     for (target, _), value in zip(formula, values, strict=True):
-        address = f"{kernel.pointer(target, write=True)} + {space.offset(target)}"
-        write(kernel, address, target.dtype, value)
+        put(kernel, target, space.offset(target), value)
 
 
 def named(kind: str, shape: Shape) -> str:

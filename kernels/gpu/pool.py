@@ -10,8 +10,9 @@ from mokosh.engine.integers import ceil_div
 
 from ..ir.expr import Formula
 from ..ir.window import Window
+from .bfloat16 import value_type
 from .places import digits, flat, off_padding, seen_from, under
-from .pointwise import literal, named, read, store, sweep, touched
+from .pointwise import fetch, literal, named, store, sweep, touched
 from .space import Space
 from .summation import Sums, summing_loop
 
@@ -83,9 +84,10 @@ def forward(
     Or else its sum: of all the taps, or of the one that a second operand names.
     """
     x, *given = operands
+    dtype = value_type(x)
     with pixels("pool", target, formula) as (kernel, space, lanes):
         best, chosen = ([f"{name}{at}" for at in range(lanes)] for name in ("best", "chosen"))
-        start = literal(-math.inf if largest else 0, x.dtype)
+        start = literal(-math.inf if largest else 0, dtype)
         first = "0"
         if largest and any(window.padding):  # if all are -inf, the first that is no padding
             # Signed, or it becomes a saturating subtraction, which Oclgrind cannot run.
@@ -95,15 +97,15 @@ def forward(
             ]
             first = flat([f"(i32)({gap} > 0 ? {gap} : 0)" for gap in gaps], window.size)
         for value, tap in zip(best, chosen, strict=True):
-            line = f"{c_type(x.dtype)} {value} = {start};"
+            line = f"{c_type(dtype)} {value} = {start};"
             kernel.add(f"{line} i32 {tap} = {first};" if largest else line)
         tests = [""] * lanes
         if given:
-            taps = read(kernel, f"{kernel.pointer(given[0])} + element", given[0].dtype, lanes)
+            taps = fetch(kernel, given[0], "element", lanes)
             tests = [f"if ((idx){tap} == tap) " for tap in taps]
-        sums = [] if largest else [(value, x.dtype) for value in best]
+        sums = [] if largest else [(value, dtype) for value in best]
         with covered_inputs(kernel, window, sums) as place:
-            values = read(kernel, f"{kernel.pointer(x)} + {place}", x.dtype, lanes)
+            values = fetch(kernel, x, place, lanes)
             for new, old, tap, test in zip(values, best, chosen, tests, strict=True):
                 wins = f"{new} > {old} || ({new} != {new} && {old} == {old})"
                 keep = f"if ({wins}) {{ {old} = {new}; {tap} = tap; }}"
@@ -119,13 +121,10 @@ def backward(
     gradient, *chosen = operands
     with pixels("unpool", target, formula) as (kernel, space, lanes):
         totals = [f"total{at}" for at in range(lanes)]
-        kernel.add(*(f"{c_type(gradient.dtype)} {total} = 0;" for total in totals))
-        sums = [(total, gradient.dtype) for total in totals]
+        kernel.add(*(f"{c_type(value_type(gradient))} {total} = 0;" for total in totals))
+        sums = [(total, value_type(gradient)) for total in totals]
         with covering_outputs(kernel, window, sums) as (place, tap):
-            values, *taps = (
-                read(kernel, f"{kernel.pointer(array)} + {place}", array.dtype, lanes)
-                for array in operands
-            )
+            values, *taps = (fetch(kernel, array, place, lanes) for array in operands)
             for at, total in enumerate(totals):
                 test = f"if ((idx){taps[0][at]} == {tap}) " if chosen else ""
                 kernel.add(f"{test}{total} += {values[at]};")

@@ -1,10 +1,9 @@
 """The tiled matrix product, which also does convolution and both its gradients.
 
-A group walks along the depth. At each step it puts a tile of each operand into local memory, and
-fetches the next two into registers while it multiplies. Local memory has room for two steps, so
-one barrier a step is enough. The formula is applied to the sums while they are still in registers.
-
-For TF32 the tiles go straight to local memory by `cp.async`, two or three steps ahead.
+A group walks along the depth, with a tile of each operand in local memory for each step. Where
+there is `cp.async`, the tiles go straight there, two or three steps ahead. Elsewhere the next
+step's are fetched into registers while this one's are multiplied. Either way one barrier a step is
+enough. The formula is applied to the sums while they are still in registers.
 """
 
 import functools
@@ -18,26 +17,39 @@ from mokosh.engine.integers import ceil_div
 
 from ..ir.expr import Formula, core
 from ..products.geometry import Product
-from .cost_model import Problem, Tile, best_tiles
+from .bfloat16 import value_type
+from .cost_model import Factor, Problem, Tile, best_tiles
 from .operands import Address, Operand, strided
 from .pointwise import Lanes, named, read, store, touched
 from .reduce import join_parts, reduce_kernels
 from .space import Space
-from .tiles import PlainTiles, TensorTiles, Tf32Tiles
+from .tiles import PlainTiles, WarpTiles
+from .warps import start_copy
 
 TINY = 128  # elements: matrices up to this size leave most of a group idle
 SECTOR = 16  # depths that neighbouring threads fetch: 64 bytes, with few bank conflicts after
+THINNEST = 8  # a thinner product would fill little of a tensor core's 16 x 8 x 16
+
+
+def matmul_operands(product: Product) -> tuple[Operand, Operand] | None:
+    """None if it is better done as a reduction."""
+    small = product.m * product.n <= TINY or min(product.m, product.n) == 1
+    if value_type(product.a).kind != "f" or (product.stack and small):
+        return None
+    (left, right), (flip_a, flip_b) = product.lying(), product.flips
+    a = strided(left, product.stack, transposed=flip_a)
+    return a, strided(right, product.stack, transposed=not flip_b)
 
 
 def matmul_kernels(target: GpuTarget, product: Product, formula: Formula) -> list[GpuKernel]:
     """Kernels for `product` as the core of `formula`."""
-    small = product.m * product.n <= TINY or min(product.m, product.n) == 1
-    if product.a.dtype.kind != "f" or (product.stack and small):
+    if (operands := matmul_operands(product)) is None:
         return reduce_kernels(target, *product.as_reduction(), formula)
-    (left, right), (flip_a, flip_b) = product.lying(), product.flips
-    a = strided(left, product.stack, transposed=flip_a)
-    b = strided(right, product.stack, transposed=not flip_b)
-    return product_kernels("matmul", target, a, b, formula, product.stack_axes)
+    return product_kernels("matmul", target, *operands, formula, product.stack_axes)
+
+
+def suits_tensor_cores(a: Operand, b: Operand) -> bool:
+    return value_type(a.array).itemsize == 4 and min(a.outer, b.outer, a.depth) >= THINNEST
 
 
 def product_kernels(
@@ -53,14 +65,21 @@ def product_kernels(
     `stack` has those of the result's axes that number the matrices, if there are several.
     """
     lengths = [formula[0][0].shape[at] for at in stack]
-    dtype = a.array.dtype
-    # Thinner products would fill little of a tensor core's 16 x 8 x 16.
-    mixed = target.tensor_cores and dtype.itemsize == 4 and min(a.outer, b.outer, a.depth) >= 8
-    first, second = ((x.arithmetic + 2) / x.lanes + int(x.along_depth) for x in (a, b))
-    limits = target.threads, target.units, target.local_bytes
-    sizes = a.outer, b.outer, a.depth
-    matrices, tf32 = math.prod(lengths), mixed and target.tf32
-    problem = Problem(*sizes, dtype.itemsize, (first, second), mixed, *limits, matrices, tf32)
+    mixed, sizes = target.tensor_cores and suits_tensor_cores(a, b), (a.outer, b.outer, a.depth)
+    first, second = (
+        # Plain tiles transpose what lies along the depth, an element at a time.
+        Factor(
+            x.array.itemsize,
+            x.along_depth,
+            (x.arithmetic + 2) / x.lanes + int(x.along_depth and not mixed),
+        )
+        for x in (a, b)
+    )
+    limits = target.threads, target.units, target.local_bytes, target.pipeline_bytes
+    itemsize, matrices = value_type(a.array).itemsize, math.prod(lengths)
+    problem = Problem(
+        *sizes, itemsize, (first, second), mixed, *limits, matrices, mixed and target.tf32
+    )
 
     def variant(tile: Tile) -> list[GpuKernel]:
         product = _Product(named(kind, (*lengths, *sizes)), a, b, tile, problem, formula, stack)
@@ -83,20 +102,18 @@ class _Product:
         formula: Formula,
         stack: Sequence[int],
     ) -> None:
-        self.operands, self.tile, self.dtype = (a, b), tile, a.array.dtype
+        self.operands, self.tile, self.dtype = (a, b), tile, value_type(a.array)
         self.splits = ceil_div(a.depth, tile.chunk)
         self.grid = ceil_div(a.outer, tile.rows), ceil_div(b.outer, tile.columns)
         shape = formula[0][0].shape
         self.stacked, matrices = bool(stack), math.prod(shape[at] for at in stack)
         groups = self.grid[0] * self.grid[1] * self.splits * matrices
         self.kernel = GpuKernel(name, tile.threads, groups, reach=max(a.outer, a.depth))
-        self.inner: PlainTiles | TensorTiles | Tf32Tiles
-        if problem.tf32:
-            self.inner = Tf32Tiles(self.kernel, tile, a, b, tile.stages(problem))
-        elif problem.tensor_cores:
-            self.inner = TensorTiles(self.kernel, tile, a, b)
+        self.inner: PlainTiles | WarpTiles
+        if problem.tensor_cores:
+            self.inner = WarpTiles(self.kernel, tile, problem, a, b)
         else:
-            self.inner = PlainTiles(self.kernel, tile, a, b)
+            self.inner = PlainTiles(self.kernel, tile, problem, a, b)
         rows = [at for at in range(len(shape) - 1) if at not in stack]
         self.formula = formula
         self.space = Space(shape, matrix=stack, row=rows, column=[len(shape) - 1])
@@ -122,41 +139,41 @@ class _Product:
             f"const idx end = begin + {tile.chunk} < {depth} ? begin + {tile.chunk} : {depth};",
         )
         self.inner.begin()
-        if isinstance(self.inner, Tf32Tiles):
-            self._walk_asynchronously(self.inner)
-        else:
+        if isinstance(self.inner, PlainTiles) and not tile.pipelined:
             self._walk_through_registers(self.inner)
+        else:
+            self._walk_asynchronously()
         self.inner.finish(self.space.lanes(touched(self.formula)), self._store)
 
-    def _walk_asynchronously(self, inner: Tf32Tiles) -> None:
+    def _walk_asynchronously(self) -> None:
         """Every step commits a batch of copies, if only an empty one, so the count is fixed."""
-        kernel, depth, stages = self.kernel, self.tile.depth, inner.stages
+        kernel, depth, stages = self.kernel, self.tile.depth, self.tile.stages
         with kernel.unrolled("stage", stages - 1):
-            self._start_copies(inner, f"begin + stage * {depth}", "stage")
+            self._start_copies(f"begin + stage * {depth}", "stage")
         advance = f"at += {depth}, turn = turn == {stages - 1} ? 0 : turn + 1"
         with kernel.block(f"for (idx at = begin, turn = 0; at < end; {advance})"):
             # After the barrier this step's tiles are whole, and the last step's are free.
             kernel.add(f"wait_for_copies<{stages - 2}>();", "LOCAL_BARRIER;")
             ahead, freed = f"at + {(stages - 1) * depth}", f"(turn ? turn - 1 : {stages - 1})"
-            self._start_copies(inner, ahead, freed)
-            inner.multiply()
+            self._start_copies(ahead, freed)
+            self.inner.multiply()
 
-    def _start_copies(self, inner: Tf32Tiles, start: str, turn: str) -> None:
+    def _start_copies(self, start: str, turn: str) -> None:
         kernel = self.kernel
         with kernel.when(f"{start} < end"):
             for side, operand in enumerate(self.operands):
                 with kernel.unrolled("n", self._turns(side)), kernel.when(self._place(side)):
                     offset, conditions = self._source(side, start)
-                    present = " && ".join(filter(None, conditions)) or "true"
-                    to = f"{inner.memory} + ({inner.offset(side, 'k', 'i', turn)})"
-                    source = f"{kernel.pointer(operand.array)} + (present ? {offset} : 0)"
-                    kernel.add(
-                        f"const bool present = {present};",
-                        f"start_copy<{4 * operand.lanes}>({to}, {source}, present);",
+                    present = " && ".join(filter(None, conditions))
+                    to, source = (
+                        self.inner.cell(side, "k", "i", turn),
+                        kernel.pointer(operand.array),
                     )
+                    nbytes = self._lanes(side) * operand.array.itemsize
+                    start_copy(kernel, to, source, offset, nbytes, present)
         kernel.add("commit_copies();")
 
-    def _walk_through_registers(self, inner: PlainTiles | TensorTiles) -> None:
+    def _walk_through_registers(self, inner: PlainTiles) -> None:
         kernel, tile, depth = self.kernel, self.tile, self.operands[0].depth
         for side, operand in enumerate(self.operands):
             count = self._turns(side) * operand.lanes
@@ -176,8 +193,14 @@ class _Product:
     def _extent(self, side: int) -> int:
         return self.tile.columns if side else self.tile.rows
 
+    def _lanes(self, side: int) -> int:
+        """The elements that a thread fetches at once."""
+        operand = self.operands[side]
+        transposes = isinstance(self.inner, PlainTiles) and operand.along_depth
+        return 1 if transposes and self.tile.pipelined else operand.lanes
+
     def _vectors(self, side: int) -> int:
-        return self._extent(side) * self.tile.depth // self.operands[side].lanes
+        return self._extent(side) * self.tile.depth // self._lanes(side)
 
     def _turns(self, side: int) -> int:
         return ceil_div(self._vectors(side), self.tile.threads)
@@ -188,7 +211,9 @@ class _Product:
         Returns the condition on which it has one.
         """
         operand, extent, threads = self.operands[side], self._extent(side), self.tile.threads
-        lanes, sector = operand.lanes, min(SECTOR, self.tile.depth)
+        lanes, sector = self._lanes(side), self.tile.depth
+        if isinstance(self.inner, PlainTiles):
+            sector = min(SECTOR, sector)
 
         def digit(unit: int, base: int) -> str:
             """Of lane + n * threads. All are powers of two, so the two parts never carry."""
@@ -229,7 +254,7 @@ class _Product:
                     )
                     kernel.add(*(f"{cell} = {x};" for cell, x in zip(cells, values, strict=True)))
 
-    def _put(self, inner: PlainTiles | TensorTiles, side: int) -> None:
+    def _put(self, inner: PlainTiles, side: int) -> None:
         lanes = self.operands[side].lanes
         with self.kernel.unrolled("n", self._turns(side)), self.kernel.when(self._place(side)):
             inner.put(side, [f"next{side}[n * {lanes} + {lane}]" for lane in range(lanes)])

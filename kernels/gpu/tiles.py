@@ -1,18 +1,17 @@
 """The inner tiles of a product: in plain registers, and on CUDA's tensor cores.
 
 Each lays out the operands' tiles in local memory, multiplies them, and hands over its sums. Its
-lines see `turn`, the part of local memory in use, and in `put` a place: `i` outer and `k` in depth.
+lines see `turn`, the stage of local memory in use, and in `put` a place: `i` outer, `k` in depth.
 """
 
 from collections.abc import Callable
 
-import numpy as np
-
 from mokosh.engine.gpu.source import GpuKernel, c_type
 
-from .cost_model import PAD, TENSOR_PAD, Tile
+from .cost_model import Problem, Tile
 from .operands import Operand
 from .pointwise import Lanes, read, write
+from .warps import Matrix, local_pool, multiply_blocks, row_pieces
 
 Store = Callable[[str, str, Lanes], None]
 """Takes a row and a column within the group's tile, and the sums that begin there."""
@@ -22,18 +21,19 @@ class PlainTiles:
     """Both tiles lie depth by outer. A thread's rows and columns come in fours, spread over the
     tile, so that neighbouring threads read neighbouring vectors."""
 
-    def __init__(self, kernel: GpuKernel, tile: Tile, a: Operand, b: Operand) -> None:
+    def __init__(
+        self, kernel: GpuKernel, tile: Tile, problem: Problem, a: Operand, b: Operand
+    ) -> None:
         self.kernel, self.tile, self.operands, self.dtype = kernel, tile, (a, b), a.array.dtype
         self.kind = c_type(self.dtype)
-        self.pitches = tile.rows + PAD, tile.columns + PAD
-        self.half = tile.depth * sum(self.pitches)
+        self.pitches = [tile.lying(problem, side)[1] for side in (0, 1)]
+        self.stage = tile.depth * sum(self.pitches)
         self.area = tile.rows * tile.columns
-        joining = self.area * tile.slices if tile.slices > 1 else 0
-        self.memory = kernel.local(self.dtype, max(2 * self.half, joining))
+        self.memory = kernel.local(self.dtype, tile.local_bytes(problem) // problem.itemsize)
         self.team = tile.rows // tile.down, tile.columns // tile.across
 
-    def _cell(self, side: int, depth: str, outer: str) -> str:
-        start = f"turn * {self.half} + {side * self.tile.depth * self.pitches[0]}"
+    def cell(self, side: int, depth: str, outer: str, turn: str = "turn") -> str:
+        start = f"{turn} * {self.stage} + {side * self.tile.depth * self.pitches[0]}"
         return f"{self.memory} + ({start} + ({depth}) * {self.pitches[side]} + {outer})"
 
     def _within(self, side: int, index: str) -> str:
@@ -54,10 +54,10 @@ class PlainTiles:
         if self.operands[side].along_depth:
             for lane, value in enumerate(values):
                 write(
-                    self.kernel, self._cell(side, f"k + {lane}", "i"), self.dtype, [value], "LOCAL"
+                    self.kernel, self.cell(side, f"k + {lane}", "i"), self.dtype, [value], "LOCAL"
                 )
         else:
-            write(self.kernel, self._cell(side, "k", "i"), self.dtype, values, "LOCAL")
+            write(self.kernel, self.cell(side, "k", "i"), self.dtype, values, "LOCAL")
 
     def multiply(self) -> None:
         kernel, tile = self.kernel, self.tile
@@ -65,7 +65,7 @@ class PlainTiles:
             for side, count in enumerate((tile.down, tile.across)):
                 values: list[str] = []
                 for start in range(0, count, 4):
-                    cell = self._cell(
+                    cell = self.cell(
                         side, f"k * {tile.slices} + slice", self._within(side, str(start))
                     )
                     values += read(kernel, cell, self.dtype, 4, "LOCAL")
@@ -110,32 +110,26 @@ class PlainTiles:
             store(self._within(0, "i"), self._within(1, f"(j * {lanes})"), sums)
 
 
-class _WarpTiles:
+class WarpTiles:
     """A warp's part of the tile is blocks of 16 x 16, with float32 sums. Each operand's tile lies
-    as it does in global memory.
-
-    Args:
-        pads: The elements after a line that runs along the depth, and after one that does not.
-    """
-
-    kind = "f32"
+    as it does in global memory, and in the same type, so that `cp.async` can fill it. Float32 is
+    rounded as it is read from there."""
 
     def __init__(
-        self, kernel: GpuKernel, tile: Tile, a: Operand, b: Operand, pads: tuple[int, int]
+        self, kernel: GpuKernel, tile: Tile, problem: Problem, a: Operand, b: Operand
     ) -> None:
-        self.kernel, self.tile, self.operands = kernel, tile, (a, b)
-        shapes = [
-            (extent, tile.depth + pads[0]) if x.along_depth else (tile.depth, extent + pads[1])
-            for extent, x in zip((tile.rows, tile.columns), (a, b), strict=True)
-        ]
-        self.pitches = [pitch for _, pitch in shapes]
-        self.sizes = [height * pitch for height, pitch in shapes]
+        self.kernel, self.tile, self.problem, self.operands = kernel, tile, problem, (a, b)
+        self.memory = local_pool(kernel, tile.local_bytes(problem), problem.local_bytes)
         self.blocks = tile.down // 16, tile.across // 16
 
-    def offset(self, side: int, depth: str, outer: str, turn: str = "turn") -> str:
-        slow, fast = (outer, depth) if self.operands[side].along_depth else (depth, outer)
-        start = f"{turn} * {sum(self.sizes)} + {side * self.sizes[0]}"
-        return f"{start} + ({slow}) * {self.pitches[side]} + {fast}"
+    def _matrix(self, side: int, turn: str = "turn") -> Matrix:
+        tile, problem, operand = self.tile, self.problem, self.operands[side]
+        start = f"{turn} * {tile.stage_bytes(problem)} + {side * tile.operand_bytes(problem, 0)}"
+        pitch = tile.lying(problem, side)[1]
+        return Matrix(f"{self.memory} + ({start})", operand.array.dtype, pitch, operand.along_depth)
+
+    def cell(self, side: int, depth: str, outer: str, turn: str = "turn") -> str:
+        return self._matrix(side, turn).cell(outer, depth)
 
     def begin(self) -> None:
         tile, (tall, wide) = self.tile, self.blocks
@@ -146,78 +140,24 @@ class _WarpTiles:
             f"f32 sums[{tall}][{2 * wide}][4] = {{}};",
         )
 
-    def finish(self, lanes: int, store: Store) -> None:
-        """Of each 16 x 8 block, a thread holds two neighbours in each of two rows, 8 apart."""
-        kernel, (tall, wide), lanes = self.kernel, self.blocks, min(lanes, 2)
-        with (
-            kernel.unrolled("i", 2 * tall),
-            kernel.unrolled("j", 2 * wide),
-            kernel.unrolled("n", 2 // lanes),
-        ):
-            sums = [f"sums[i / 2][j][i % 2 * 2 + n + {lane}]" for lane in range(lanes)]
-            store("mine0 + i * 8 + lane % 32 / 4", "mine1 + j * 8 + lane % 4 * 2 + n", sums)
-
-
-class TensorTiles(_WarpTiles):
-    """Operands are rounded to bfloat16 on their way into local memory. `ldmatrix` transposes
-    for free."""
-
-    def __init__(self, kernel: GpuKernel, tile: Tile, a: Operand, b: Operand) -> None:
-        super().__init__(kernel, tile, a, b, (TENSOR_PAD, TENSOR_PAD))
-        self.memory = kernel.local(np.uint16, 2 * sum(self.sizes))
-
-    def _cell(self, side: int, depth: str, outer: str) -> str:
-        return f"{self.memory} + ({self.offset(side, depth, outer)})"
-
-    def put(self, side: int, values: Lanes) -> None:
-        cell = self._cell(side, "k", "i")
-        if len(values) == 1:
-            self.kernel.add(f"*({cell}) = (u16)pack_bf16({values[0]}, 0);")
-        else:
-            pairs = [f"pack_bf16({x}, {y})" for x, y in zip(values[::2], values[1::2], strict=True)]
-            write(self.kernel, cell, np.uint32, pairs, "LOCAL")
-
     def multiply(self) -> None:
-        kernel, (tall, wide) = self.kernel, self.blocks
-        with kernel.unrolled("k", self.tile.depth // 16):
-            # A fragment is four 8 x 8 matrices: outer 0-7, then 8-15, at depths 0-7, then both
-            # at depths 8-15. Each eight threads give the addresses of one's eight lines.
+        kernel, tf32 = self.kernel, self.problem.tf32
+        step = 8 if tf32 else 16
+        with kernel.unrolled("k", self.tile.depth // step):
             for side, count in enumerate(self.blocks):
-                outer = f"mine{side} + n * 16 + lane / 8 % 2 * 8"
-                depth = "k * 16 + lane / 16 % 2 * 8"
-                if self.operands[side].along_depth:
-                    load, cell = "load_fragment", self._cell(side, depth, f"{outer} + lane % 8")
-                else:
-                    load, cell = (
-                        "load_fragment_transposed",
-                        self._cell(side, f"{depth} + lane % 8", outer),
-                    )
+                matrix = self._matrix(side)
+                load = matrix.load_tf32 if tf32 else matrix.load
                 kernel.add(f"u32 factor{side}[{count}][4];")
                 with kernel.unrolled("n", count):
-                    kernel.add(f"{load}(factor{side}[n], {cell});")
-            with kernel.unrolled("i", tall), kernel.unrolled("j", 2 * wide):
-                right = "factor1[j / 2][j % 2], factor1[j / 2][j % 2 + 2]"
-                kernel.add(f"mma_16x8x16(sums[i][j], factor0[i], {right});")
+                    load(kernel, f"factor{side}[n]", f"mine{side} + n * 16", f"k * {step}")
+            with kernel.unrolled("i", self.blocks[0]), kernel.unrolled("j", self.blocks[1]):
+                multiply_blocks(kernel, "sums[i] + 2 * j", "factor0[i]", "factor1[j]", step)
 
-
-class Tf32Tiles(_WarpTiles):
-    """Local memory holds float32, so `cp.async` can fill it, `stages` steps' worth. Operands are
-    rounded as they are read. The pads give each thread of a warp a bank of its own."""
-
-    def __init__(self, kernel: GpuKernel, tile: Tile, a: Operand, b: Operand, stages: int) -> None:
-        super().__init__(kernel, tile, a, b, (PAD, 2 * PAD))
-        self.stages, self.memory = stages, kernel.local(np.float32, stages * sum(self.sizes))
-
-    def multiply(self) -> None:
+    def finish(self, lanes: int, store: Store) -> None:
         kernel, (tall, wide) = self.kernel, self.blocks
-        with kernel.unrolled("k", self.tile.depth // 8):
-            # Of 16 outer by 8 deep, a thread holds two outer places 8 apart, at two depths 4 apart.
-            for side, count in enumerate(self.blocks):
-                outer = f"mine{side} + n * 16 + part % 2 * 8 + lane % 32 / 4"
-                offset = self.offset(side, "k * 8 + part / 2 * 4 + lane % 4", outer)
-                kernel.add(f"u32 factor{side}[{count}][4];")
-                with kernel.unrolled("n", count), kernel.unrolled("part", 4):
-                    kernel.add(f"factor{side}[n][part] = to_tf32({self.memory}[{offset}]);")
-            with kernel.unrolled("i", tall), kernel.unrolled("j", 2 * wide):
-                right = "factor1[j / 2][j % 2], factor1[j / 2][j % 2 + 2]"
-                kernel.add(f"mma_16x8x8(sums[i][j], factor0[i], {right});")
+        with (
+            kernel.unrolled("i", tall),
+            kernel.unrolled("j", wide),
+            row_pieces(kernel, "sums[i] + 2 * j", lanes) as (row, column, sums),
+        ):
+            store(f"mine0 + i * 16 + {row}", f"mine1 + j * 16 + {column}", sums)

@@ -209,15 +209,15 @@ class Reduce(FormulaOp):
         if storages(self.writes) & storages(producer.reads):
             return None
         values = producer.inlined_into(self.reduction.values, self._inner, self.domain)
-        return None if values is None else self._of(values)
+        return None if values is None else self.with_values(values)
 
     def inline(self, producer: Op, alone: bool) -> Sequence[Op] | None:
         values = _without(producer, self.reduction.values, self, self.domain, alone)
         if values is None or storages(self.writes) & storages(loads(values)):
             return None
-        return [self._of(values)]
+        return [self.with_values(values)]
 
-    def _of(self, values: Sequence[Expr]) -> "Reduce":
+    def with_values(self, values: Sequence[Expr]) -> "Reduce":
         fused = copy.copy(self)
         fused.reduction, fused._inner = replace(self.reduction, values=values), nodes(values)
         fused.operands = in_memory(loads(values))

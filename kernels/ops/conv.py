@@ -16,7 +16,7 @@ from mokosh.engine.graph.array import Host, Shape
 from mokosh.engine.graph.recording import Memory, emit, result
 
 from ..cpu.windows import conv as tuned
-from ..gpu.operands import by_channel, matrix, patches, spread
+from ..gpu.operands import Operand, by_channel, matrix, patches, spread
 from ..gpu.product import product_kernels
 from ..ir.calculus import broadcast, in_kind
 from ..ir.expr import common_kind
@@ -55,10 +55,12 @@ class AnyConv(WindowOp):
         x, weights = self.operands
         return tuned.forward(target, self.window, x, weights, self.formula)
 
-    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+    def gpu_operands(self) -> tuple[Operand, Operand]:
         x, weights = self.operands
-        left, right = patches(self.window, x), matrix(weights, transposed=True)
-        return product_kernels("conv", target, left, right, self.formula)
+        return patches(self.window, x), matrix(weights, transposed=True)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return product_kernels("conv", target, *self.gpu_operands(), self.formula)
 
     def onnx_cores(self, graph: OnnxGraph) -> list[str]:
         return [self.onnx_window(graph, "Conv", *self.operands, group=1)]
@@ -80,10 +82,12 @@ class AnyConvByInput(WindowOp):
         weights, gradient = self.operands
         return tuned.by_input(target, self.window, gradient, weights, self.formula)
 
-    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+    def gpu_operands(self) -> tuple[Operand, Operand]:
         weights, gradient = self.operands
-        left, right = spread(self.window, gradient), by_channel(weights)
-        return product_kernels("conv_by_input", target, left, right, self.formula)
+        return spread(self.window, gradient), by_channel(weights)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return product_kernels("conv_by_input", target, *self.gpu_operands(), self.formula)
 
     def onnx_cores(self, graph: OnnxGraph) -> list[str]:
         weights, gradient = self.operands
@@ -103,10 +107,12 @@ class AnyConvByWeights(WindowOp):
         x, gradient = self.operands
         return tuned.by_weights(target, self.window, x, gradient, self.formula)
 
-    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+    def gpu_operands(self) -> tuple[Operand, Operand]:
         x, gradient = self.operands
-        left, right = patches(self.window, x).transposed(), matrix(gradient, transposed=True)
-        return product_kernels("conv_by_weights", target, left, right, self.formula)
+        return patches(self.window, x).transposed(), matrix(gradient, transposed=True)
+
+    def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        return product_kernels("conv_by_weights", target, *self.gpu_operands(), self.formula)
 
 
 # A backend that knows these three may take their windows to be `plain`.

@@ -14,6 +14,7 @@ from mokosh.engine.graph.recording import Memory, emit, result
 
 from ..cpu import matmul as cpu
 from ..gpu import product as gpu
+from ..gpu.operands import Operand
 from ..ir.calculus import evaluate, fewest_rows, in_kind, zeros
 from ..ir.expr import common_kind, load
 from ..ir.formula import FormulaOp
@@ -70,6 +71,9 @@ class MatMul(FormulaOp):
 
     def cpu(self, target: Target) -> list[Kernel]:
         return cpu.matmul_kernels(target, self._product(), self.formula)
+
+    def gpu_operands(self) -> tuple[Operand, Operand] | None:
+        return gpu.matmul_operands(self._product())
 
     def gpu(self, target: GpuTarget) -> list[GpuKernel]:
         return gpu.matmul_kernels(target, self._product(), self.formula)

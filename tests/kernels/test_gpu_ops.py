@@ -19,6 +19,7 @@ from mokosh.engine.gpu.cuda_compiler import Nvrtc, parameter_sizes
 from mokosh.engine.gpu.launches.merging import merge
 from mokosh.engine.gpu.source import GpuTarget
 from mokosh.engine.graph.fusion import optimize
+from mokosh.kernels.rewrites.bfloat16 import in_bfloat16
 
 PRODUCTS = [case for case in CASES if case.name.startswith(("matmul", "conv", "dense"))]
 LIGHT = [case for case in CASES if sum(map(np.prod, case.shapes)) < 50_000]
@@ -68,6 +69,8 @@ def routines(case, target):
     with Graph() as graph:
         outputs = case.everything(*map(Array, case.inputs("float32")))
     fused = optimize(graph.ops, {x.storage for x in outputs})
+    if target.tensor_cores and not target.tf32:
+        fused = in_bfloat16(fused, {x.storage for x in outputs})
     return merge([kernel for op in fused for kernel in op.gpu(target)], target)
 
 
@@ -78,6 +81,8 @@ def test_nvrtc_compiles_every_kernel(architecture, part):
     pytest.importorskip("cuda.bindings")
     units = {75: 40, 80: 108, 90: 132}[architecture]
     target = GpuTarget(units=units, local_bytes=48896, wide_launches=True)
+    if architecture >= cuda.BFLOAT16_SINCE:
+        target = replace(target, pipeline_bytes={80: 166912, 90: 232448}[architecture])
     found = [x for case in CASES[part::PARTS] for x in routines(case, target)]
     if architecture >= cuda.BFLOAT16_SINCE:
         mixed = replace(target, tensor_cores=True)

@@ -30,7 +30,7 @@ enum { OK = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, INVALI
        INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NO_BINARY = 209, INVALID_HANDLE = 400,
        NOT_FOUND = 500, NOT_READY = 600, OUT_OF_RESOURCES = 701 };
 
-struct Function { void (*twin)(const char *); bool waits; size_t bytes; unsigned most = 1024; };
+struct Function { void (*twin)(const char *); bool waits; size_t bytes; unsigned most = 1024, most_shared = 49152; };
 struct Module { std::map<string, Function> functions; };
 struct Node { Work work; size_t needs; std::vector<size_t> next; };
 struct Graph { std::vector<Node> nodes; unsigned runs = 0; };
@@ -104,6 +104,8 @@ static unsigned turn, block_size;
 static std::vector<unsigned> at_barrier[16], in_warp[1024 / WARP];
 static const Function *running;
 static const char *arguments;
+static const unsigned MOST_SHARED = 232448;
+alignas(16) static unsigned char dynamic_shared[GUARD + MOST_SHARED + GUARD];
 
 static void suspend() { if (!_setjmp(fibers[turn])) _longjmp(scheduler, 1); }
 
@@ -121,6 +123,7 @@ static void meet(std::vector<unsigned> &threads, unsigned count) {
 extern "C" {
 Dim threadIdx, blockIdx, blockDim, gridDim;
 
+unsigned char *stand_in_dynamic_shared() { return dynamic_shared + GUARD; }
 unsigned stand_in_thread() { return turn; }
 void stand_in_yield() { meet(in_warp[turn / WARP], std::min(WARP, block_size - turn / WARP * WARP)); }
 void stand_in_barrier(unsigned number, unsigned count) {  // a count of 0 is the whole block
@@ -171,6 +174,8 @@ static void run_block(unsigned count) {
   }
 }
 
+static int most_shared() { return architecture == 90 ? MOST_SHARED : architecture == 80 ? 166912 : 101376; }
+
 static int prepare(const KernelNode &node, Work &work) {
   Function *function = node.function;
   Dim grid = node.grid, block = node.block;
@@ -179,12 +184,15 @@ static int prepare(const KernelNode &node, Work &work) {
   REQUIRE(grid.x && grid.y && grid.z && grid.x < 1u << 31 && grid.y < 65536 && grid.z < 65536, INVALID_VALUE);
   REQUIRE(block.x && block.y && block.z && block.z <= 64 && block.x * block.y * block.z <= function->most, INVALID_VALUE);
   REQUIRE(!node.parameters && extra[0] == (void *)1 && extra[2] == (void *)2 && !extra[4], INVALID_VALUE);
+  REQUIRE(node.shared <= function->most_shared, INVALID_VALUE);
   REQUIRE(*(size_t *)extra[3] == function->bytes, OUT_OF_RESOURCES);
-  work = [=, packed = string((char *)extra[1], function->bytes)] {
+  work = [=, shared = node.shared, packed = string((char *)extra[1], function->bytes)] {
     running = function, arguments = packed.data(), gridDim = grid, blockDim = block;
     for (size_t at = 0; at < size_t(grid.x) * grid.y * grid.z; at++) {
       blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
+      memset(dynamic_shared, POISON, shared + 2 * GUARD);
       run_block(block.x * block.y * block.z);
+      check_guards((Address)stand_in_dynamic_shared(), shared);
     }
   };
   return OK;
@@ -245,7 +253,7 @@ int cuDeviceTotalMem_v2(size_t *bytes, int) { ENTER(false); return *bytes = tota
 int cuDeviceGetAttribute(int *value, int number, int) {
   ENTER(false);
   std::map<int, int> known = {{1, 1024}, {5, 2147483647}, {8, 49152}, {10, 32}, {12, 65536}, {16, 20}, {18, 0},
-                              {75, architecture / 10}, {76, architecture % 10}};
+                              {75, architecture / 10}, {76, architecture % 10}, {97, most_shared()}};
   REQUIRE(known.count(number), INVALID_VALUE);
   return *value = known[number], OK;
 }
@@ -386,6 +394,11 @@ int cuModuleGetFunction(Function **function, Module *module, const char *name) {
   return *function = made(&module->functions[name]), OK;
 }
 int cuFuncSetBlockShape(Function *, int, int, int) { return OK; }  // pycuda calls it before a launch
+int cuFuncSetAttribute(Function *function, int number, int value) {  // only its dynamic shared memory
+  ENTER(true);
+  REQUIRE(live.count(function) && number == 8 && value <= most_shared(), INVALID_VALUE);
+  return function->most_shared = value, OK;
+}
 int cuFuncGetAttribute(int *value, int number, Function *function) {
   ENTER(true);
   REQUIRE(live.count(function) && number == 0, INVALID_VALUE);

@@ -6,6 +6,7 @@ unsigned stand_in_thread();
 void stand_in_yield();  // until the rest of the warp has come too
 void stand_in_barrier(unsigned number, unsigned count);
 void stand_in_pointer(const void *);
+unsigned char *stand_in_dynamic_shared();
 }
 typedef __SIZE_TYPE__ size_t;
 
@@ -13,6 +14,7 @@ typedef __SIZE_TYPE__ size_t;
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
+#define DYNAMIC_SHARED(name) unsigned char *name = stand_in_dynamic_shared()
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 #define __syncthreads() stand_in_barrier(0, 0)
@@ -118,7 +120,8 @@ inline void mma_16x8x8(float *c, const unsigned *a, unsigned b0, unsigned b1) {
 struct Copy { void *to; const void *from; unsigned bytes, batch; };
 struct Copies { Copy pending[256]; unsigned started, done, batches; };
 static Copies copies[256];
-template <int bytes> static void start_copy(float *to, const float *from, bool present) {
+template <int bytes> static void start_copy(void *to, const void *from, bool present) {
+  static_assert(bytes == 4 || bytes == 8 || bytes == 16);
   Copies &mine = copies[threadIdx.x];
   if ((size_t)to % bytes || (size_t)from % bytes || mine.started - mine.done == 256) __builtin_trap();
   stand_in_pointer(from);
