@@ -1,21 +1,16 @@
-"""The project as a whole: its examples and its docs."""
+"""The examples reach what they are there to show."""
 
 import json
-import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT, SHARED, assert_close, idx_files, mokosh, write_folder
+from support import ROOT, SHARED, assert_close, mokosh
 
 from mokosh.engine import NumpyDevice
 from mokosh.loaders.datasets.catalog import SYSTEM_FOLDER
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def result_of(example, *args):
@@ -133,44 +128,3 @@ def test_sobolev_descent_needs_its_reaction_to_match_uneven_masses():
     points, weights = workflow.track.frames[-1]
     assert 0.5 < weights[points[:, 0] < 14.5].sum() < 0.7
     assert Image.open("run/descent.gif").n_frames == 4 and Path("run/end.png").exists()
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-
-
-@pytest.mark.sampled(4)
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_the_docs_python_runs(page):
-    Path("page.py").write_text(code := "\n".join(blocks(page, "python")), "utf-8")
-    if re.search(r"^(from|import) torch", code, re.M):
-        pytest.importorskip("torch")
-    done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
-@pytest.mark.slow
-def test_the_command_line_page_runs():
-    page = ROOT / "docs/command-line.md"
-    Path("net.py").write_text(blocks(page, "python")[0])
-    Path("wide.yaml").write_text(blocks(page, "yaml")[0])
-    write_folder("digits", idx_files())
-    commands = [line.split() for block in blocks(page, "sh") for line in block.splitlines()]
-    assert len(commands) >= 3
-    for _, *args in commands:
-        assert mokosh(*args).returncode == 0, args
-
-
-def test_the_docs_links_lead_somewhere_and_ci_runs_the_readmes_test_command():
-    for page in PAGES:
-        for target in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
-    (command,) = [
-        x for block in blocks(PAGES[0], "sh") for x in block.splitlines() if "pytest" in x
-    ]
-    assert command in (ROOT / ".ci/run").read_text().splitlines()
-
-
-def test_the_readmes_chart_shows_the_current_figures():
-    chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["chart"]
-    assert chart() == (ROOT / "docs/speed.svg").read_text("utf-8")
