@@ -20,12 +20,8 @@ _PIXEL_NAME = re.compile(r"(pixel|pix|px|p|column)?[\d\W_x]*", re.IGNORECASE)
 def origin_of(dataset: Dataset, index: int) -> str | None:
     """A sample's file, or its row in a file or in a split's arrays; None if that is not known."""
     home, at, part = _located(dataset, index)
-    if isinstance(home, MediaSet):
-        return str(home.sources[int(home._kept[at])])
-    if isinstance(home, TableDataset):
-        return f"{home.table.source}, data row {home._rows[at] + 1}"
-    if isinstance(home, SeriesSet):
-        return f"{home._series.source}, line {home._series.lines[home._rows[at]]}"
+    if isinstance(home, MediaSet | TableDataset | SeriesSet):
+        return home.origin_of(at)
     if part is None and isinstance(home, ArrayDataset):
         for split, members in home.splits().items():
             if len(found := np.flatnonzero(np.asarray(members) == at)):
@@ -61,10 +57,8 @@ def _located(dataset: Dataset, index: int) -> tuple[Dataset, int, str | None]:
         if isinstance(dataset, Subset):
             index, dataset = int(dataset.indices[index]), dataset.base
         elif isinstance(dataset, Concatenation):
-            names, parts = dataset._names, dataset.parts
-            dataset, index = dataset._find(index)
-            number = next(at for at, x in enumerate(parts) if x is dataset)
-            part = f"the {names[number]} data" if names else f"part {number + 1}"
+            number, index = dataset.locate(index)
+            part, dataset = dataset.name_of(number), dataset.parts[number]
         elif (base := _wrapped_by(dataset)) is not None:
             dataset = base
         else:
@@ -91,6 +85,6 @@ def _row_to_show(dataset: TableDataset, index: int) -> dict[str, Any]:
             sample["x"] = dict(zip(names, sample["x"].ravel(), strict=False))
     places = dataset.targets.places
     if dataset.task == "regression" and all(table.columns[at].kind == "number" for at in places):
-        row = table.values[dataset._rows[[index]]][0]
+        row = dataset.cells_of(index)
         sample["y"] = {table.columns[at].name or f"column {at}": row[at] for at in places}
     return sample

@@ -40,8 +40,8 @@ Part = ArrayLike | tuple[ArrayLike, ArrayLike]
 class Dataset:
     """A sequence of samples, each a dict. "x" is the input, and "y" any label or target.
 
-    A subclass gives `__len__` and `__getitem__`, and overrides `read_batch` or `column` if it can
-    do better.
+    Get one from `open_dataset` or `Dataset.from_arrays`, or subclass it: give `__len__` and
+    `__getitem__`, and override `read_batch` or `column` if it can read many samples more quickly.
 
     Attributes:
         task: "classification", "regression", or None to tell from "y": floats, and several
@@ -511,17 +511,22 @@ class Concatenation(Dataset):
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> Mapping[str, Any]:
-        part, place = self._find(index)
-        return part[place]
+        number, place = self.locate(index)
+        return self.parts[number][place]
 
     def as_stored(self, index: int) -> Mapping[str, Any]:
-        part, place = self._find(index)
-        return part.as_stored(place)
+        number, place = self.locate(index)
+        return self.parts[number].as_stored(place)
 
-    def _find(self, index: int) -> tuple[Dataset, int]:
+    def locate(self, index: int) -> tuple[int, int]:
+        """The number of the part that has a sample, and its index there."""
         index = range(len(self))[index]
-        part = int(np.searchsorted(self._starts, index, "right")) - 1
-        return self.parts[part], index - int(self._starts[part])
+        number = int(np.searchsorted(self._starts, index, "right")) - 1
+        return number, index - int(self._starts[number])
+
+    def name_of(self, number: int) -> str:
+        """What a message calls one of the parts."""
+        return f"the {self._names[number]} data" if self._names else f"part {number + 1}"
 
     def splits(self) -> Mapping[str, ArrayLike]:
         found: dict[str, list[Host]] = {split: [] for split in SPLITS}

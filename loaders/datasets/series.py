@@ -210,6 +210,9 @@ class SeriesSet(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {key: values[0] for key, values in self.read_batch(np.array([index])).items()}
 
+    def origin_of(self, index: int) -> str:
+        return f"{self._series.source}, line {self._series.lines[self._rows[index]]}"
+
     def splits(self) -> Mapping[str, ArrayLike]:
         return {"train": np.arange(len(self))}
 

@@ -104,6 +104,9 @@ class MediaSet(Dataset):
     def __len__(self) -> int:
         return len(self._kept)
 
+    def origin_of(self, index: int) -> str:
+        return str(self.sources[int(self._kept[index])])
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         self._open_cache()
         try:

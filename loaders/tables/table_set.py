@@ -275,6 +275,14 @@ class TableDataset(Dataset):
     def __getitem__(self, index: int) -> dict[str, Any]:
         return {key: values[0] for key, values in self.read_batch(np.array([index])).items()}
 
+    def origin_of(self, index: int) -> str:
+        return f"{self.table.source}, data row {self._rows[index] + 1}"
+
+    def cells_of(self, index: int) -> Host:
+        """A sample's whole row as the table holds it, (columns,)."""
+        row: Host = self.table.values[self._rows[[index]]][0]
+        return row
+
     def as_stored(self, index: int) -> dict[str, Any]:
         sample = self[index]
         if self._features.are_pixels:
@@ -282,7 +290,7 @@ class TableDataset(Dataset):
             return sample | (
                 {"x": sample["x"].reshape(side, side)} if side**2 == sample["x"].size else {}
             )
-        row, cells = self.table.values[self._rows[[index]]][0], dict[str, Any]()
+        row, cells = self.cells_of(index), dict[str, Any]()
         for at in self._encoder.places:
             column, value = self.table.columns[at], float(row[at])
             if column.kind == "text":
