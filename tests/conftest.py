@@ -6,9 +6,9 @@ import tempfile
 from collections import Counter
 
 import pytest
-from gpus import NO_GPU, cuda_gpu, gpu, opencl, stand_in
+from gpus import NO_GPU, cuda_gpu, gpu, mixed_gpu, opencl, stand_in
 
-__all__ = ["cuda_gpu", "gpu", "opencl", "stand_in"]
+__all__ = ["cuda_gpu", "gpu", "mixed_gpu", "opencl", "stand_in"]
 
 # The files of the release's guard are never edited, so their marks are here.
 GUARD_MARKS = {

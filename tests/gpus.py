@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 import stand_in as stand_in_driver
 
-from mokosh.engine import CUDADevice, InputError, OpenCLDevice, WorkflowError
+from mokosh.engine import Array, CUDADevice, Graph, InputError, OpenCLDevice, WorkflowError
 from mokosh.engine.gpu import cuda
+from mokosh.engine.graph.fusion import optimize
+from mokosh.kernels.gpu.bfloat16 import is_bfloat16
+from mokosh.kernels.rewrites.bfloat16 import in_bfloat16
 
 NO_GPU = "needs a GPU"
 LIBRARIES = [
@@ -123,3 +126,26 @@ def cuda_gpu(request):
 @pytest.fixture
 def opencl():
     return functools.partial(open_gpu, OPENCL[0])
+
+
+def rounded(x):
+    """To bfloat16, as float64."""
+    bits = np.asarray(x, np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32).astype(float)
+
+
+@pytest.fixture
+def mixed_gpu(cuda_gpu):
+    device = poisoned(cuda_gpu(precision="mixed"))
+    if device.precision != "mixed":
+        pytest.skip("needs a GPU with bfloat16")
+    return device
+
+
+def halved(function, *shapes):
+    """The sizes of the arrays that are planned in bfloat16."""
+    with Graph() as graph:
+        outputs = function(*map(Array.zeros, shapes))
+    alive = {x.storage for x in outputs}
+    planned = in_bfloat16(optimize(graph.ops, alive), alive)
+    return sorted(x.size for op in planned for x in op.writes if is_bfloat16(x))

@@ -99,6 +99,12 @@ __device__ __forceinline__ u32 pack_bf16(f32 low, f32 high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
 }
+// Far nearer than a bfloat16 can tell. A result too small to be normal is 0.
+__device__ __forceinline__ f32 fast_exp(f32 x) {
+  f32 power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
+}
 #define LOAD_FRAGMENT(name, layout) \
   __device__ __forceinline__ void name(u32 *r, const u16 *row) { \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];" \

@@ -77,9 +77,15 @@ def fetch(kernel: GpuKernel, array: Array, offset: str, lanes: int) -> Lanes:
 def put(kernel: GpuKernel, array: Array, offset: str, values: Lanes) -> None:
     """Store a vector in an array, rounded if that is of bfloat16."""
     address = f"{kernel.pointer(array, write=True)} + {offset}"
-    if not is_bfloat16(array):
+    if is_bfloat16(array):
+        write_rounded(kernel, address, values)
+    else:
         write(kernel, address, array.dtype, values)
-    elif len(values) == 1:
+
+
+def write_rounded(kernel: GpuKernel, address: str, values: Lanes) -> None:
+    """Store float32 values as bfloat16. Only CUDA can."""
+    if len(values) == 1:
         write(kernel, address, np.uint16, [f"(u16)pack_bf16({values[0]}, 0)"])
     else:
         pairs = zip(values[::2], values[1::2], strict=True)

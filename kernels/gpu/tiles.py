@@ -149,7 +149,8 @@ class WarpTiles:
                 load = matrix.load_tf32 if tf32 else matrix.load
                 kernel.add(f"u32 factor{side}[{count}][4];")
                 with kernel.unrolled("n", count):
-                    load(kernel, f"factor{side}[n]", f"mine{side} + n * 16", f"k * {step}")
+                    outer, depth = f"mine{side} + n * 16", f"k * {step}"
+                    load(kernel, f"factor{side}[n]", outer, depth, right=side == 1)
             with kernel.unrolled("i", self.blocks[0]), kernel.unrolled("j", self.blocks[1]):
                 multiply_blocks(kernel, "sums[i] + 2 * j", "factor0[i]", "factor1[j]", step)
 

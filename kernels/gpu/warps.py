@@ -1,8 +1,12 @@
 """What a warp does on CUDA's tensor cores, in blocks of 16 x 16.
 
-An operand's block is a fragment of four words a thread: outer places 0-7 and then 8-15 at the
-first half of the depths, and then both at the second half. A block of sums is two `f32[4]`, for
-columns 0-7 and 8-15. In each, a thread has two neighbours in a row, and the two 8 rows below.
+An operand's block is a fragment of four words a thread, one for each quarter. A left operand has
+outer places 0-7 and then 8-15 at the first half of the depths, and then both at the second half.
+A right operand has both halves of the depths at 0-7, and then at 8-15, since `mma` takes those
+from neighbouring registers.
+
+A block of sums is two `f32[4]`, for columns 0-7 and 8-15. In each, a thread has two neighbours in
+a row, and the two that are 8 rows below.
 """
 
 from collections.abc import Iterator
@@ -44,11 +48,14 @@ class Matrix:
         slow, fast = (outer, depth) if self.along_depth else (depth, outer)
         return f"({c_type(self.dtype)} *)({self.start}) + (({slow}) * {self.pitch} + {fast})"
 
-    def load(self, kernel: GpuKernel, fragment: str, outer: str, depth: str) -> None:
+    def load(
+        self, kernel: GpuKernel, fragment: str, outer: str, depth: str, *, right: bool = False
+    ) -> None:
         """Fill a fragment with bfloat16, from the block that begins at `outer` and `depth`."""
         if self.dtype.itemsize == 2:
             # Each eight threads give the addresses of one word's eight lines.
-            outer, depth = f"{outer} + lane / 8 % 2 * 8", f"{depth} + lane / 16 % 2 * 8"
+            further, deeper = _quarter("lane / 8", right)
+            outer, depth = f"{outer} + {further} * 8", f"{depth} + {deeper} * 8"
             if self.along_depth:
                 kernel.add(f"load_fragment({fragment}, {self.cell(f'{outer} + lane % 8', depth)});")
             else:
@@ -56,26 +63,36 @@ class Matrix:
                 kernel.add(f"load_fragment_transposed({fragment}, {cell});")
             return
         with kernel.unrolled("word", 4):
-            outer += " + word % 2 * 8 + lane % 32 / 4"
-            cell = self.cell(outer, f"{depth} + word / 2 * 8 + lane % 4 * 2")
+            further, deeper = _quarter("word", right)
+            outer += f" + {further} * 8 + lane % 32 / 4"
+            cell = self.cell(outer, f"{depth} + {deeper} * 8 + lane % 4 * 2")
             if self.along_depth:
                 low, high = read(kernel, cell, self.dtype, 2, "LOCAL")
             else:
                 low, high = f"({cell})[0]", f"({cell})[{self.pitch}]"
             kernel.add(f"{fragment}[word] = pack_bf16({low}, {high});")
 
-    def load_tf32(self, kernel: GpuKernel, fragment: str, outer: str, depth: str) -> None:
+    def load_tf32(
+        self, kernel: GpuKernel, fragment: str, outer: str, depth: str, *, right: bool = False
+    ) -> None:
         """As `load`. A block of TF32 is only 8 deep."""
         with kernel.unrolled("word", 4):
-            outer += " + word % 2 * 8 + lane % 32 / 4"
-            cell = self.cell(outer, f"{depth} + word / 2 * 4 + lane % 4")
+            further, deeper = _quarter("word", right)
+            outer += f" + {further} * 8 + lane % 32 / 4"
+            cell = self.cell(outer, f"{depth} + {deeper} * 4 + lane % 4")
             kernel.add(f"{fragment}[word] = to_tf32(*({cell}));")
+
+
+def _quarter(word: str, right: bool) -> tuple[str, str]:
+    """Which half of the outer places a word has, and which half of the depths."""
+    low, high = f"{word} % 2", f"{word} / 2 % 2"
+    return (high, low) if right else (low, high)
 
 
 def multiply_blocks(kernel: GpuKernel, sums: str, left: str, right: str, depth: int = 16) -> None:
     """Add the product of two fragments to a block of sums."""
     for half in (0, 1):
-        words = f"{right}[{half}], {right}[{half + 2}]"
+        words = f"{right}[{2 * half}], {right}[{2 * half + 1}]"
         kernel.add(f"mma_16x8x{depth}(({sums})[{half}], {left}, {words});")
 
 

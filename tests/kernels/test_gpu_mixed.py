@@ -5,23 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gpus import poisoned
+from gpus import halved, poisoned, rounded
 from op_cases import conv_case, matmul_case, over
 from support import assert_close, compute
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, NumpyDevice, Plan, gradients
 from mokosh.engine.gpu.source import Routine
-from mokosh.engine.graph.fusion import optimize
 from mokosh.kernels.gpu.bfloat16 import is_bfloat16
 from mokosh.kernels.rewrites import bfloat16 as planner
 from mokosh.loaders import Dataset, FullBatchLoader
 from mokosh.units import BatchNorm, Conv2d, Dense, MaxPool, ReLU, Trainer
-
-
-def rounded(x):
-    bits = np.asarray(x, np.float32).view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32).astype(float)
 
 
 def normal(*shapes):
@@ -33,23 +27,6 @@ def whole_numbers(*shapes):
     """Their products are exact in any order, so a rounding after them can be foretold."""
     rng = np.random.default_rng(0)
     return [rng.integers(-15, 16, shape).astype(np.float32) for shape in shapes]
-
-
-@pytest.fixture
-def mixed(cuda_gpu):
-    device = poisoned(cuda_gpu(precision="mixed"))
-    if device.precision != "mixed":
-        pytest.skip("needs a GPU with bfloat16")
-    return device
-
-
-def halved(function, *shapes):
-    """The sizes of the arrays that are planned in bfloat16."""
-    with Graph() as graph:
-        outputs = function(*map(Array.zeros, shapes))
-    alive = {x.storage for x in outputs}
-    planned = planner.in_bfloat16(optimize(graph.ops, alive), alive)
-    return sorted(x.size for op in planned for x in op.writes if is_bfloat16(x))
 
 
 def centred(h):
@@ -89,16 +66,18 @@ def test_only_a_large_product_gets_copies_of_its_operands_and_its_gradients_shar
 
 
 @pytest.mark.parametrize("width", [32, pytest.param(18, marks=pytest.mark.slow)])
-def test_an_activation_is_rounded_once_and_its_sum_is_not(mixed, width):
+def test_an_activation_is_rounded_once_and_its_sum_is_not(mixed_gpu, width):
     x, w, v = whole_numbers((32, 40), (40, width), (width, 24))
     h = rounded(x @ w)
     assert (h != x @ w).any()
-    found = compute(lambda x, w, v: [(h := x @ w).sum(0), centred(h) @ v], x, w, v, device=mixed)
+    found = compute(
+        lambda x, w, v: [(h := x @ w).sum(0), centred(h) @ v], x, w, v, device=mixed_gpu
+    )
     assert (found[0] == h.sum(0)).all()
     assert_close(found[1], rounded(centred(h)) @ v, 1e-6)
 
 
-def test_a_copy_of_weights_follows_their_changes(mixed, monkeypatch):
+def test_a_copy_of_weights_follows_their_changes(mixed_gpu, monkeypatch):
     monkeypatch.setattr(planner, "LEAST_WORK", 0)
     monkeypatch.setattr(planner, "LEAST_FETCHES", 0)
     x, w = map(Array, normal((16, 24), (24, 16)))
@@ -106,7 +85,7 @@ def test_a_copy_of_weights_follows_their_changes(mixed, monkeypatch):
         before = x @ w
         ops.assign(w, w * 3)
         after = x @ w
-    plan = Plan(graph, mixed, keep=[before, after])
+    plan = Plan(graph, mixed_gpu, keep=[before, after])
     assert any(is_bfloat16(array) for launch in plan.launches for array in launch.arrays)
     for start in normal(w.shape, w.shape):
         w.mem = start
@@ -143,11 +122,11 @@ def with_each_tile(device, function, *inputs):
         conv_case((2, 11, 7, 6), (2, 3), 10, 2, 1),
     ]
 )
-def test_products_load_bfloat16_as_such(case, mixed):
+def test_products_load_bfloat16_as_such(case, mixed_gpu):
     inputs = case.inputs("float32")
     with Graph() as graph:
         output = case.function(*(Array(x) * 3 for x in inputs))
-    plan = Plan(graph, mixed, keep=[output])
+    plan = Plan(graph, mixed_gpu, keep=[output])
     halves = {x.storage for launch in plan.launches for x in launch.arrays if is_bfloat16(x)}
     assert sorted(x.nbytes for x in halves) == sorted(x.nbytes // 2 for x in inputs)
     plan.run()
@@ -155,10 +134,10 @@ def test_products_load_bfloat16_as_such(case, mixed):
 
 
 @pytest.mark.slow
-def test_large_tiles_ask_for_more_shared_memory_and_give_the_same_bits(mixed):
-    mixed.target = replace(mixed.target, units=1)
+def test_large_tiles_ask_for_more_shared_memory_and_give_the_same_bits(mixed_gpu):
+    mixed_gpu.target = replace(mixed_gpu.target, units=1)
     a, b = normal((250, 200), (200, 248))
-    found = with_each_tile(mixed, lambda a, b: (a * 3) @ (b * 3), a, b)
+    found = with_each_tile(mixed_gpu, lambda a, b: (a * 3) @ (b * 3), a, b)
     assert len(found) > 1 and len({values.tobytes() for values, _ in found}) == 1
     assert max(kernel.dynamic_bytes for _, kernel in found) > 48 * 1024
     assert_close(found[0][0], rounded(a * 3) @ rounded(b * 3), 1e-5)
@@ -216,7 +195,7 @@ def test_the_stand_in_notices_a_faulty_pipeline(fault, precision, stand_in, cuda
 
 
 @pytest.mark.slow
-def test_the_gradients_of_a_convolutional_block_are_near_those_in_float32(mixed):
+def test_the_gradients_of_a_convolutional_block_are_near_those_in_float32(mixed_gpu):
     def everything(x, first, scale, depthwise, second):
         h = np.tanh(ops.batch_norm(ops.conv2d(x, first, padding=1), scale, scale))
         h = ops.avg_pool(h + ops.conv2d(h, depthwise, padding=1, groups=16), 2)
@@ -226,12 +205,12 @@ def test_the_gradients_of_a_convolutional_block_are_near_those_in_float32(mixed)
     inputs = normal((4, 8, 8, 8), (3, 3, 8, 16), (16,), (3, 3, 1, 16), (2, 2, 16, 8))
     assert len(halved(everything, *(x.shape for x in inputs))) >= 6
     exact = compute(everything, *inputs, device=NumpyDevice(numba=False))
-    for got, wanted in zip(compute(everything, *inputs, device=mixed), exact, strict=True):
+    for got, wanted in zip(compute(everything, *inputs, device=mixed_gpu), exact, strict=True):
         assert_close(got, wanted, 2**-6)
 
 
 @pytest.mark.slow
-def test_a_network_learns_as_in_float32(mixed):
+def test_a_network_learns_as_in_float32(mixed_gpu):
     def losses(device):
         rng, labels = np.random.default_rng(0), np.arange(64) % 8
         x = rng.standard_normal((8, 8, 8, 2))[labels] + rng.standard_normal((64, 8, 8, 2))
@@ -241,6 +220,6 @@ def test_a_network_learns_as_in_float32(mixed):
         trainer.run(backend=device, save=False)
         return np.array([epoch["train"]["loss"] for epoch in trainer.history])
 
-    found, exact = losses(mixed), losses(NumpyDevice(threads=1))
+    found, exact = losses(mixed_gpu), losses(NumpyDevice(threads=1))
     assert found[-1] < 0.9 * found[0]
     np.testing.assert_allclose(found, exact, rtol=0.02)
