@@ -100,9 +100,17 @@ class Run:
             self._recorded = compile()
         self._hooks = [hooks_of(workflow) for workflow in workflows_in(self._graph).values()]
 
+    def capture(self) -> Capture:
+        """What takes and restores snapshots. Ask for it just after `prepare`."""
+        return Capture(self._graph, self._recorded)
+
+    def can_save(self) -> bool:
+        """Whether the run could go on from a snapshot that is taken now."""
+        return not self._aside and all(hooks.can_save() for hooks in self._hooks)
+
     def start_snapshots(self, folder: RunFolder, seconds: float, *, resume: bool) -> None:
         """Save in `folder` at least every so many `seconds`; with `resume`, first load from it."""
-        self._snapshots = Snapshots(Capture(self._graph, self._recorded), folder, seconds)
+        self._snapshots = Snapshots(self.capture(), folder, seconds)
         if resume:
             try:
                 self._snapshots.resume()
@@ -144,7 +152,7 @@ class Run:
     def dry_run(self, part: Composite) -> None:
         """Call the `dry_run` hooks in `part` of the workflow, write no file, and put all back."""
         workflow = self._workflow
-        with Capture(self._graph, self._recorded).undoing():
+        with self.capture().undoing():
             folder, workflow.folder = workflow.folder, None
             snapshots, self._snapshots = self._snapshots, None
             try:
@@ -235,9 +243,9 @@ class Run:
             folder.release()
 
     def _save_if_possible(self) -> bool:
-        if self._snapshots is None or self._workflow.folder is None or self._aside:
+        if self._snapshots is None or self._workflow.folder is None:
             return False
-        return all(hooks.can_save() for hooks in self._hooks) and self._snapshots.save()
+        return self.can_save() and self._snapshots.save()
 
 
 class _Subject:

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mokosh.engine import InputError, Slave, Workflow
+from mokosh.engine import InputError, Workflow
 from mokosh.engine.graph.array import Host
 from mokosh.engine.runs.folder import MEMBERS
-from mokosh.engine.workflow.run import run_of
 from mokosh.engine.workflow.turns import Turns
 from mokosh.units import Trainer
 from mokosh.units.models.predictor import in_parts
@@ -15,6 +14,7 @@ from mokosh.units.models.predictor import in_parts
 from ..reports.predictions import probabilities_and_labels
 from ..run_spec import RunSpec
 from .multirun import MultiRun
+from .slices import Job
 
 MOST_TEST_NUMBERS = 2**24  # past this, the ensemble as a whole is not scored
 CHUNK = 256
@@ -24,41 +24,39 @@ class Members(MultiRun):
     """Trains `count` models, and scores their mean on the test split."""
 
     state_names = ("finished", "guesses", "truth", "in_waves")
-    noun, _option = "member", "--ensemble"
+    noun, shelf, _option = "member", MEMBERS, "--ensemble"
 
     def __init__(self, spec: RunSpec, count: int, sequential: bool) -> None:
         super().__init__(spec, count, sequential)
         self.finished: dict[str, Any] = {}  # each member's results, by its number
         self.guesses: Host | None = None  # the sum of the members', for the test split
         self.truth: Host | None = None
-        self._given: set[int] = set()
 
     def _inspect(self, example: Workflow) -> None:
         if not isinstance(example, Trainer):
             raise InputError(f"{self._option} needs a script that builds a Trainer.")
 
-    def make_job(self, slave: Slave) -> Any:
-        for number in self._next_wave():
-            if number not in self._given:
-                self._given.add(number)
-                return number
-        return None
+    def _next_job(self) -> Job | None:
+        return next((job for job in self._next_wave() if job["number"] not in self._given), None)
 
-    def _next_wave(self) -> list[Any]:
-        return [x for x in range(1, self._count + 1) if str(x) not in self.finished]
+    def _next_wave(self) -> list[Job]:
+        return [{"number": x} for x in range(1, self._count + 1) if str(x) not in self.finished]
 
-    def _build(self, number: int) -> Workflow:
-        return self._spec.build(self._spec.config, self.seed + number - 1)
+    def _seed_of(self, job: Job) -> int:
+        return self.seed + int(job["number"]) - 1
 
-    def _turns_for(self, job: Any) -> Turns[Any]:
-        out, trainer = self._own_folder(_place(job), self._spec.config), self._build(job)
+    def _build(self, job: Job) -> Workflow:
+        return self._spec.build(self._spec.config, self._seed_of(job))
+
+    def _turns_for(self, job: Job) -> Turns[Any]:
+        trainer = self._build(job)
         assert isinstance(trainer, Trainer)
-        answer = yield from self._run_one(trainer, self.seed + job - 1, out)
+        answer = yield from self._run_one(trainer, job)
         return answer | {"guesses": _test_predictions(trainer)}
 
-    def merge_job(self, job: Any, answer: Any) -> None:
-        results = self.finished[str(job)] = answer["results"]
-        self._store(_place(job), self._spec.config, self.seed + job - 1, results, answer["model"])
+    def _merge(self, job: Job, answer: Any) -> None:
+        results = self.finished[str(job["number"])] = answer["results"]
+        self._store(job, results, answer["model"])
         if answer["guesses"] is not None:
             guesses, self.truth = answer["guesses"]
             self.guesses = guesses if self.guesses is None else self.guesses + guesses
@@ -69,10 +67,8 @@ class Members(MultiRun):
             f", {k} {figures[k]:.4g}" for k in ("loss", "accuracy", "rmse") if k in figures
         )
         where = "; test" if "test" in results else "; validation" if figures else ""
-        self.log.info(
-            "%s %d/%d is trained%s%s", self.noun, job, self._count, where, shown.removeprefix(",")
-        )
-        run_of(self).request_snapshot()
+        head = f"{self.noun} {job['number']}/{self._count}"
+        self.log.info("%s is trained%s%s", head, where, shown.removeprefix(","))
 
     def end_jobs(self) -> None:
         for name, value in list(self._test_figures().items())[1:]:
@@ -96,10 +92,6 @@ class Members(MultiRun):
             return {"samples": count, "rmse": float(np.mean((mean - self.truth) ** 2) ** 0.5)}
         hits = (mean.argmax(-1) == self.truth)[self.truth >= 0]
         return {"samples": count, "accuracy": float(hits.mean())} if hits.size else {}
-
-
-def _place(number: int) -> str:
-    return f"{MEMBERS}/{number:04}"
 
 
 def _test_predictions(trainer: Trainer) -> tuple[Host, Host] | None:

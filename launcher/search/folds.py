@@ -11,6 +11,7 @@ from mokosh.loaders.datasets.splits import Fold, holding_out
 from mokosh.units import Trainer
 
 from .ensemble import Members
+from .slices import Job
 
 
 class Folds(Members):
@@ -34,12 +35,12 @@ class Folds(Members):
         return {"out_of_fold": scores, "fold_sd": spread} | super().summary()
 
     def _example(self) -> Workflow:
-        return self._build(1)
+        return self._build({"number": 1})
 
-    def _build(self, number: int) -> Workflow:
-        fold = Fold(number, self._count, self.seed)
+    def _build(self, job: Job) -> Workflow:
+        fold = Fold(job["number"], self._count, self.seed)
         with holding_out(fold):
-            workflow = super()._build(number)
+            workflow = super()._build(job)
         if isinstance(workflow, Trainer) and workflow.loader.fold != fold:
             raise InputError("--folds needs a loader that is made in build(). Move it there.")
         return workflow

@@ -1,11 +1,12 @@
 """--optimize: a search of build()'s Ranges and Choices, with Optuna."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mokosh.engine import Event, InputError, MokoshError, Slave, Workflow, get_path
+from mokosh.engine import Event, InputError, MokoshError, Workflow, get_path
 from mokosh.engine.extras import require
 from mokosh.engine.random import random_key
 from mokosh.engine.runs.files import as_json, to_json
@@ -19,8 +20,11 @@ from mokosh.units.models.model_file import save_model
 from ..run_spec import RunSpec
 from .multirun import MultiRun, failure
 from .searchables import Choice
+from .slices import Job
 
 SAMPLERS = {"tpe": "TPESampler", "genetic": "NSGAIISampler", "random": "RandomSampler"}
+STATES = {"finished": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL", None: "RUNNING"}
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 # Trials that train together are drawn together, so none of them can learn from another.
 UNPRUNED = 4  # the first trials, by which the next are pruned
@@ -33,10 +37,16 @@ class _Pruned(Exception):
 
 
 class Search(MultiRun):
-    """The study lives in memory, and is rebuilt from `trials` on resuming. It always maximises."""
+    """Optuna's study is made anew for each draw, so resuming changes none. It always maximises.
 
-    state_names = ("trials", "in_waves")
-    noun = "trial"
+    Attributes:
+        trials: Those that have ended.
+        under_way: Those that are drawn and have not ended, each with its `number`, its `params`,
+            the sampler's `marks` on it, and the numbers of the `rivals` by which it is pruned.
+    """
+
+    state_names = ("trials", "under_way", "in_waves")
+    noun, shelf = "trial", TRIALS
 
     def __init__(
         self,
@@ -57,9 +67,12 @@ class Search(MultiRun):
         self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
         self._sampler, self._objective, self._prune = sampler, objective, prune
         self._names = {".".join(map(str, path)): path for path in spec.space}
+        probe = self._optuna.create_study().ask()
+        for name, path in self._names.items():
+            spec.space[path].suggest(probe, name)
+        self._distributions = probe.distributions
         self.trials: list[dict[str, Any]] = []
-        self._study: Any = None
-        self._open: dict[int, Any] = {}
+        self.under_way: list[dict[str, Any]] = []
 
     def _inspect(self, example: Workflow) -> None:
         self._trains = isinstance(example, Trainer)
@@ -80,23 +93,40 @@ class Search(MultiRun):
         }
         return super().resume_facts() | space | {"the objective": str(self._criterion)}
 
-    def make_job(self, slave: Slave) -> Any:
-        self._study = self._study or self._new_study(self.trials)
-        taken = {trial["number"] for trial in self.trials} | self._open.keys()
-        if len(taken) >= self._count:
+    def _next_job(self) -> Job | None:
+        if waiting := [x for x in self._open_trials() if x["number"] not in self._given]:
+            return self._job_for(waiting[0])
+        if (number := self._first_undrawn()) is None:
             return None
-        return self._draw(min(set(range(1, self._count + 1)) - taken), self.trials)
+        study = self._new_study(self.trials, number - 1)
+        for trial in self.under_way:
+            study.add_trial(self._frozen(trial))
+        run_of(self).request_snapshot()  # beside others, a draw depends on which have ended
+        return self._job_for(self._draw(study, number, self.trials))
 
-    def _next_wave(self) -> list[Any]:
+    def _next_wave(self) -> list[Job]:
         """It depends only on the trials before it, so it is the same after resuming."""
-        done = {trial["number"] for trial in self.trials}
-        if len(done) >= self._count:
-            return []
-        wave = self._wave_of(min(set(range(1, self._count + 1)) - done))
-        earlier = [trial for trial in self.trials if trial["number"] < wave.start]
-        self._study, self._open = self._new_study(earlier, in_waves=True), {}
-        jobs = [self._draw(number, earlier) for number in wave if number <= self._count]
-        return [job for job in jobs if job["number"] not in done]
+        if not self._open_trials() and (first := self._first_undrawn()) is not None:
+            wave, done = self._wave_of(first), {trial["number"] for trial in self.trials}
+            earlier = [trial for trial in self.trials if trial["number"] < wave.start]
+            study = self._new_study(earlier, len(earlier), in_waves=True)
+            for number in range(wave.start, min(wave.stop, self._count + 1)):
+                self._draw(study, number, earlier)
+            self.under_way = [x for x in self.under_way if x["number"] not in done]
+        return [self._job_for(trial) for trial in self._open_trials()]
+
+    def _open_trials(self) -> list[dict[str, Any]]:
+        """The count may be lower than when they were drawn."""
+        return [trial for trial in self.under_way if trial["number"] <= self._count]
+
+    def _first_undrawn(self) -> int | None:
+        drawn = {trial["number"] for trial in (*self.trials, *self.under_way)}
+        return min(set(range(1, self._count + 1)) - drawn, default=None)
+
+    def _job_for(self, trial: Mapping[str, Any]) -> Job:
+        rivals = set(trial["rivals"])
+        curves = [x["curve"] for x in self.trials if x["number"] in rivals]
+        return {"number": trial["number"], "params": trial["params"], "curves": curves}
 
     def _wave_of(self, number: int) -> range:
         """The numbers of the trials that are drawn with this one."""
@@ -113,23 +143,31 @@ class Search(MultiRun):
     def _population(self) -> int:
         return max(4, min(50, self._count // 5))
 
-    def _draw(self, number: int, known: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        study = self._study
+    def _draw(self, study: Any, number: int, known: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Add a trial to those under way."""
         if number == 1:
             space = {name: self._spec.space[path] for name, path in self._names.items()}
             study.enqueue_trial(
                 {k: 0 if isinstance(x, Choice) else x.default for k, x in space.items()}
             )
-        trial = self._open[number] = study.ask()
+        trial = study.ask()
         for name, path in self._names.items():
             self._spec.space[path].suggest(trial, name)
-        curves = [x["curve"] for x in known if x["state"] == "finished" and self._prune]
-        return {"number": number, "params": dict(trial.params), "curves": curves}
+        drawn = {
+            "number": number,
+            "params": dict(trial.params),
+            "marks": as_json(study.get_trials(deepcopy=False)[trial.number].system_attrs),
+            "rivals": [x["number"] for x in known if x["state"] == "finished" and self._prune],
+        }
+        self.under_way.append(drawn)
+        return drawn
 
     def _fits(self, folder: Path, config: Mapping[str, Any]) -> bool:
-        return (folder / MARKER).exists() and read_marker(folder)["config"] == as_json(config)
+        begun = read_marker(folder)["config"] if (folder / MARKER).exists() else None
+        # An object is stored as its repr, whose address differs each time.
+        return ADDRESS.sub("", to_json(begun)) == ADDRESS.sub("", to_json(config))
 
-    def _turns_for(self, job: Any) -> Turns[Any]:
+    def _turns_for(self, job: Job) -> Turns[Any]:
         curve, trial = list[float](), self._pruning_trial(job["curves"])
 
         def follow(history: Sequence[Mapping[str, Any]]) -> None:
@@ -145,13 +183,10 @@ class Search(MultiRun):
                     raise _Pruned
 
         try:
-            config, out = self._config(job["params"]), None
-            if self._together is not None:
-                out = self._own_folder(_place(job["number"]), config)
-            workflow = self._spec.build(config, self.seed)
+            workflow = self._spec.build(self._config_of(job), self.seed)
             if self._trains:
                 workflow.subscribe(on_event)
-            answer = yield from self._run_one(workflow, self.seed, out)
+            answer = yield from self._run_one(workflow, job)
             results, path = answer["results"], self._criterion.path
             follow(results["epochs"] if self._trains else [])
             figures = results["epochs"][results["best_epoch"] - 1] if self._trains else results
@@ -163,22 +198,19 @@ class Search(MultiRun):
             return {"state": "failed", "score": None, "curve": curve, "error": failure(error)}
         return answer | {"state": "finished", "score": score, "curve": curve}
 
-    def merge_job(self, job: Any, answer: Any) -> None:
-        number, trial, best = job["number"], self._open.pop(job["number"]), self._best()
-        for epoch, score in enumerate(answer["curve"], 1):
-            trial.report(score, epoch)
-        finished = answer["state"] == "finished"
-        self._study.tell(trial, answer["score"] if finished else None, self._state_of(answer))
+    def _merge(self, job: Job, answer: Any) -> None:
+        number, best, finished = job["number"], self._best(), answer["state"] == "finished"
+        drawn = next(trial for trial in self.under_way if trial["number"] == number)
+        self.under_way.remove(drawn)
         record = {key: answer.get(key) for key in ("state", "score", "curve", "error")}
-        marks = as_json(self._study.trials[trial.number].system_attrs)  # its generation
-        self.trials.append(record | {"number": number, "params": job["params"], "marks": marks})
+        self.trials.append(record | {key: drawn[key] for key in ("number", "params", "marks")})
         shown = self._shown(self.trials[-1])
         results = {
             self._criterion.path: shown["value"],
             **answer.get("results", {}),
             "trial": shown,
         }
-        self._store(_place(number), self._config(job["params"]), self.seed, results)
+        self._store(job, results)
         is_best = finished and (best is None or answer["score"] > best["score"])
         if is_best and answer["model"] is not None and self.root.folder is not None:
             save_model(self.root.folder.path / MODEL, answer["model"])
@@ -188,7 +220,6 @@ class Search(MultiRun):
         else:
             end = "" if finished else f", pruned after epoch {len(answer['curve'])}"
             self.log.info("%s   %s %.4g%s", head, self._criterion.path, shown["value"], end)
-        run_of(self).request_snapshot()
 
     def end_jobs(self) -> None:
         if (best := self._best()) is None:
@@ -218,8 +249,9 @@ class Search(MultiRun):
             k: space[k].options[x] if isinstance(space[k], Choice) else x for k, x in params.items()
         }
 
-    def _config(self, params: Mapping[str, Any]) -> dict[str, Any]:
-        return self._spec.configure({self._names[k]: x for k, x in self._values(params).items()})
+    def _config_of(self, job: Job) -> dict[str, Any]:
+        values = self._values(job["params"])
+        return self._spec.configure({self._names[name]: x for name, x in values.items()})
 
     def _shown(self, trial: Mapping[str, Any]) -> dict[str, Any]:
         value = None if trial["score"] is None else self._criterion.score(trial["score"])
@@ -227,14 +259,12 @@ class Search(MultiRun):
         error = {"error": trial["error"]} if trial["error"] else {}
         return shown | {"settings": self._values(trial["params"]), **error}
 
-    def _state_of(self, trial: Mapping[str, Any]) -> Any:
-        name = {"finished": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}[trial["state"]]
-        return self._optuna.trial.TrialState[name]
-
-    def _new_study(self, known: Sequence[Mapping[str, Any]], *, in_waves: bool = False) -> Any:
+    def _new_study(
+        self, known: Sequence[Mapping[str, Any]], drawn: int, *, in_waves: bool = False
+    ) -> Any:
+        """Its seed follows from how many have been `drawn`, or it would draw those again."""
         optuna = self._optuna
-        # Another seed after resuming, or it would draw its first trials again.
-        options = {"seed": random_key(self.seed, "search", len(known))}
+        options = {"seed": random_key(self.seed, "search", drawn)}
         if self._sampler == "genetic":
             options["population_size"] = self._population
         if self._sampler == "tpe" and in_waves:
@@ -243,21 +273,19 @@ class Search(MultiRun):
             direction="maximize",
             sampler=getattr(optuna.samplers, SAMPLERS[self._sampler])(**options),
         )
-        probe = optuna.create_study().ask()
-        for name, path in self._names.items():
-            self._spec.space[path].suggest(probe, name)
-        for trial in known:
-            study.add_trial(
-                optuna.trial.create_trial(
-                    state=self._state_of(trial),
-                    value=trial["score"],
-                    params=trial["params"],
-                    distributions=probe.distributions,
-                    system_attrs=trial["marks"],
-                    intermediate_values=dict(enumerate(trial["curve"], 1)),
-                )
-            )
+        study.add_trials(map(self._frozen, known))
         return study
+
+    def _frozen(self, trial: Mapping[str, Any]) -> Any:
+        """As Optuna keeps a trial that has ended, or is under way."""
+        return self._optuna.trial.create_trial(
+            state=self._optuna.trial.TrialState[STATES[trial.get("state")]],
+            value=trial.get("score"),
+            params=trial["params"],
+            distributions=self._distributions,
+            system_attrs=trial["marks"],
+            intermediate_values=dict(enumerate(trial.get("curve", ()), 1)),
+        )
 
     def _pruning_trial(self, curves: Sequence[Sequence[float]]) -> Any:
         """A trial beside the finished ones, so that a slave can prune by itself; or None."""
@@ -269,10 +297,6 @@ class Search(MultiRun):
             steps = dict(enumerate(curve, 1))
             study.add_trial(optuna.trial.create_trial(value=max(curve), intermediate_values=steps))
         return study.ask()
-
-
-def _place(number: int) -> str:
-    return f"{TRIALS}/{number:04}"
 
 
 def _settings(shown: Mapping[str, Any]) -> str:

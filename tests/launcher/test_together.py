@@ -1,17 +1,20 @@
 """Members, folds and trials that train together end where each would alone."""
 
+import itertools
 import json
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support import assert_close, in_process, mokosh
 
-from mokosh.engine import Array, Graph, InputError, NumpyDevice, Plan, Unit, Workflow
+from mokosh.engine import Array, Countdown, Graph, InputError, NumpyDevice, Plan, Unit, Workflow
 from mokosh.engine.cpu import compiler, work_queue
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph.templates import Templates
+from mokosh.launcher.search import slices
 from mokosh.loaders import Dataset, FullBatchLoader
 from mokosh.loaders.datasets.splits import Fold, holding_out
 from mokosh.units import Ensemble, Model
@@ -34,7 +37,7 @@ class Diary(u.Monitor):
                 file.write(f"{self.seed} {now.epoch}\\n")
             stop = Path("stop").read_text().split() if Path("stop").exists() else [0, 0]
             if len(Path("diary").read_text().splitlines()) == int(stop[0]):
-                os.kill(os.getpid(), getattr(signal, stop[1]))
+                os.kill(os.getppid() if "master" in stop else os.getpid(), getattr(signal, stop[1]))
 
 class Own(u.Trainer):
     def run(self, **options):
@@ -127,6 +130,14 @@ def test_each_trial_has_the_bits_of_a_run_of_its_own(capsys):
     ("plan", "stop"),
     [
         (("--ensemble", 3), "8 SIGINT"),
+        (("--optimize", 2, "--sequential"), "3 SIGINT"),
+        pytest.param(("--ensemble", 2, "--sequential"), "7 SIGKILL", marks=pytest.mark.slow),
+        pytest.param(("--optimize", 13, "--sequential"), "42 SIGKILL", marks=pytest.mark.slow),
+        pytest.param(
+            ("--optimize", 7, "--sampler", "genetic", "--sequential"),
+            "36 SIGTERM",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(("--folds", 6), "40 SIGKILL", marks=pytest.mark.slow),
         pytest.param(("--optimize", 13), "24 SIGKILL", marks=pytest.mark.slow),
         pytest.param(
@@ -146,8 +157,68 @@ def test_a_stopped_run_goes_on_to_the_same_end(plan, stop, capsys):
         assert mokosh(*command, *every).returncode in (-9, 143)
     assert not Path("run/result.json").exists()
     assert in_process(capsys, *command)[0] == 0
-    assert len(diary()) <= epochs + (4 if "SIGKILL" in stop else 0)  # one for each under way
+    under_way = 1 if "--sequential" in plan else 4
+    assert len(diary()) <= epochs + (under_way if "SIGKILL" in stop else 0)
     assert results("run") == results("whole") and same_model("run", "whole")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("plan", "first", "stop", "then"),
+    [
+        (("--ensemble", 3), ("--workers", 2), "9 SIGKILL master", ("--workers", 1)),
+        (("--optimize", 5), ("--workers", 1), "12 SIGKILL master", ("--sequential",)),
+        (("--folds", 2), ("--sequential",), "5 SIGKILL", ("--workers", 1)),
+        (("--optimize", 2), ("--workers", 1, "--respawn"), "5 SIGKILL", None),
+    ],
+)
+def test_runs_on_slaves_go_on_from_their_snapshots(plan, first, stop, then, capsys):
+    assert in_process(capsys, *RUN, *plan, "--sequential", "--out", "whole")[0] == 0
+    epochs = len(diary())
+    Path("stop").write_text(stop)
+    command = [*RUN, *plan, "--out", "run", "--resume"]
+    done = mokosh(*command, *first, "--snapshot-epochs", 1)
+    if then is None:
+        assert "its job is redone" in done.stdout + done.stderr
+    else:
+        assert done.returncode == -9 and list(Path("run").glob("*/*/snapshots/*"))
+        done = mokosh(*command, *then)
+    assert done.returncode == 0, done.stderr
+    assert epochs <= len(diary()) <= epochs + 2  # one for each under way
+    assert results("run") | {"cluster": None} == results("whole") | {"cluster": None}
+    assert same_model("run", "whole") and not list(Path("run").glob("*/*/snapshots/*"))
+
+
+def walk(steps, saveable):
+    class Step(Unit):
+        state_names = ("place",) if saveable else ("place", "tool")
+        place, tool = 0.0, object()
+
+        def run(self):
+            self.place = np.cos(self.place + self.step)
+
+    workflow, step, countdown = Workflow(), Step(), Countdown(steps)
+    workflow.end.link_from(workflow.loop(step, countdown, until=countdown.done))
+    return workflow, step
+
+
+@pytest.mark.parametrize("saveable", [True, False])
+def test_any_workflow_that_can_be_saved_is_done_in_slices(saveable, monkeypatch):
+    """Each slice goes to a new slave, which has only the snapshot."""
+    monkeypatch.setattr(slices, "time", SimpleNamespace(monotonic=itertools.count().__next__))
+    monkeypatch.setattr("mokosh.engine.workflow.workflow.HEARTBEAT_SECONDS", 0)
+    whole, expected = walk(100, saveable)
+    whole.run(save=False)
+
+    def job(workflow):
+        return (yield from sliced.run(workflow, {"save": False}))
+
+    answer, count = {"snapshot": None}, 0
+    while "snapshot" in answer:
+        workflow, step = walk(100, saveable)
+        sliced, count = slices.SlicedRun(job(workflow)), count + 1
+        answer = sliced.answer({"seconds": 20, "epochs": None, "snapshot": answer["snapshot"]})
+    assert (step.place, step.step) == (expected.place, 100) and (count > 2) == saveable
 
 
 @pytest.mark.parametrize(
