@@ -24,10 +24,10 @@ class Address(NamedTuple):
             raise InputError(f"{option} takes HOST:PORT, such as 127.0.0.1:8786, not {text!r}.")
         address = cls(match[1] or match[2] or "127.0.0.1", int(match[3]))
         try:
-            number = socket.getaddrinfo(address.host, None, type=socket.SOCK_STREAM)[0][4][0]
+            number = address._resolved()
         except (OSError, UnicodeError) as error:
             raise InputError(f"{option}: there is no host {address.host}: {error}.") from error
-        if ipaddress.ip_address(number).is_unspecified:
+        if number.is_unspecified:
             cards = psutil.net_if_addrs().values()
             own = [x.address for card in cards for x in card if x.family == socket.AF_INET]
             raise InputError(
@@ -35,6 +35,15 @@ class Address(NamedTuple):
                 f"This machine has {', '.join(own)}."
             )
         return address
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether this machine alone can reach it."""
+        return self._resolved().is_loopback
+
+    def _resolved(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+        found = socket.getaddrinfo(self.host, None, type=socket.SOCK_STREAM)
+        return ipaddress.ip_address(found[0][4][0])
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

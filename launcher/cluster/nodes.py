@@ -11,6 +11,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from mokosh.engine import InputError
+from mokosh.engine.shell import split_command
+
+from .slurm import require_reachable_master
 
 MOST_NODES = 10_000
 MOST_BYTES = 64 * 2**20
@@ -18,7 +21,12 @@ NODE = re.compile(r"((?:\w[\w.-]*@)?\w[\w.-]*)(?::(\d{1,5}))?", re.ASCII)  # not
 
 
 def nodes_of(args: Namespace) -> list[str]:
-    """Each as [USER@]HOST[:PORT]. One that is listed twice gets two slaves."""
+    """Each as [USER@]HOST[:PORT]. One that is listed twice gets two slaves.
+
+    There are none for --workers, which a wrapper may yet send to nodes of SLURM's choice.
+    """
+    if args.workers and args.slave_launch_transform:
+        require_reachable_master(wrapper_words(args.slave_launch_transform), args.listen_address)
     nodes = expand(args.nodes, "--nodes") if args.nodes else []
     if args.slurm_nodes:
         if not (listed := os.environ.get("SLURM_JOB_NODELIST")):
@@ -27,6 +35,17 @@ def nodes_of(args: Namespace) -> list[str]:
             )
         nodes += expand(listed, "SLURM_JOB_NODELIST")
     return nodes + (yarn_nodes(args.yarn_nodes) if args.yarn_nodes else [])
+
+
+def wrapper_words(template: str) -> list[str]:
+    """The words of --slave-launch-transform."""
+    try:
+        words = split_command(template)
+    except ValueError as error:
+        raise InputError(f"--slave-launch-transform: {error}.") from error
+    if not any("%s" in word for word in words):
+        raise InputError('--slave-launch-transform needs %s, for the slave\'s command: "srun %s".')
+    return words
 
 
 def expand(text: str, source: str) -> list[str]:

@@ -18,9 +18,10 @@ import psutil
 
 from mokosh.engine import Device, InputError
 from mokosh.engine.host import fast_cores
-from mokosh.engine.shell import join_command, split_command
+from mokosh.engine.shell import join_command
 
-from .nodes import NODE
+from .nodes import NODE, wrapper_words
+from .slurm import for_one_slave
 
 REFUSED = 2  # a slave's exit status: starting it again would change nothing
 MOST_PAUSE = 60.0  # before a slave that keeps dying is started again
@@ -34,12 +35,7 @@ def transformed(
     """No shell reads either. Inside a longer word, the command is quoted for one."""
     if template is None:
         return list(command)
-    try:
-        words = split_command(template)
-    except ValueError as error:
-        raise InputError(f"--slave-launch-transform: {error}.") from error
-    if not any("%s" in word for word in words):
-        raise InputError('--slave-launch-transform needs %s, for the slave\'s command: "srun %s".')
+    words = for_one_slave(wrapper_words(template))
     bare = [at for at, word in enumerate(words) if word == "%s"]
     # `sh -c %s` wants one word, and `srun %s` many.
     spread = [at for at in bare if not (at and words[at - 1] == "-c" and words[0].endswith("sh"))]

@@ -31,7 +31,7 @@ def test_what_is_no_node_is_refused(text):
 
 def test_a_transform_keeps_each_argument_whole():
     command = ["python", "my net's.py", "$HOME; %s"]
-    assert transformed("srun -J 'a b' %s", command) == ["srun", "-J", "a b", *command]
+    assert transformed("bsub -J 'a b' %s", command) == ["bsub", "-J", "a b", *command]
     for template in ("bash -c '%s'", "sbatch --wrap=%s"):
         assert shlex.split(transformed(template, command)[-1].removeprefix("--wrap=")) == command
 
