@@ -85,11 +85,14 @@ def spec_for(args: Namespace, earlier: Mapping[str, Any]) -> RunSpec:
 def _from_script(args: Namespace, earlier: Mapping[str, Any]) -> RunSpec:
     script = Path(args.script)
     function = load_build(script)
+    say_once = functools.cache(logging.getLogger("mokosh").info)  # a search builds many times
 
     def build(config: Mapping[str, Any], seed: int) -> Workflow:
         workflow = function(**config)
         if not isinstance(workflow, Workflow):
             raise InputError(f"build() in {script} must return a Workflow, not {workflow!r}.")
+        for notice in _notices_of(workflow):
+            say_once("note: %s", notice)
         return workflow
 
     configure = functools.partial(resolve, function, args.settings, earlier)
@@ -101,6 +104,17 @@ def _from_script(args: Namespace, earlier: Mapping[str, Any]) -> RunSpec:
         if any(configure({path: other}) != config for other in _extremes(value))
     }
     return RunSpec(script.stem, configure, lambda: space, build, ["run", str(script)], script)
+
+
+def _notices_of(workflow: Workflow) -> list[str]:
+    """What was left out or guessed in reading the data sets that its loader was given."""
+    if (loader := getattr(workflow, "loader", None)) is None:
+        return []
+    from mokosh.loaders import Dataset
+    from mokosh.loaders.varying import all_items
+
+    given = all_items(getattr(loader, "dataset", None))
+    return [notice for data in given if isinstance(data, Dataset) for notice in data.notices]
 
 
 def _defaults(function: Callable[..., Any]) -> dict[str, Any]:

@@ -13,6 +13,13 @@ from .uses import Key, Use
 
 T = TypeVar("T")
 
+FOR_PYTORCH_PARTS = {
+    "FullBatchLoader": " Give it to one: FullBatchLoader(data).",
+    "Layer": " Convert the whole module: [from_torch(module)].",
+    "Loss": " Convert it: loss=from_torch(loss).",
+    "Solver": " Use its twin in mokosh.units, as solver=AdamW(lr).",
+}
+
 Source = int | str
 """The output of the step with this number, or the batch's array with this key."""
 
@@ -118,6 +125,9 @@ def as_use(item: Any) -> Use:
 
 def require(part: Any, kind: type) -> Any:
     if not isinstance(part, kind):
+        if any(x.__module__.startswith("torch.") for x in type(part).__mro__):
+            shown, hint = type(part).__name__, FOR_PYTORCH_PARTS.get(kind.__name__, "")
+            raise InputError(f"this needs a {kind.__name__}, not PyTorch's {shown}.{hint}")
         hint = f" Call it: {part.__name__}()." if isinstance(part, type) else ""
         raise InputError(f"this needs a {kind.__name__}, not {part!r}.{hint}")
     return part

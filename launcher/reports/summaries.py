@@ -135,8 +135,9 @@ def _best_trial(trials: Sequence[Record], objective: str | None) -> Record | Non
 
 
 def _own_figures(results: Mapping[str, Any]) -> Row:
-    """Without a trial's number and settings, which have columns already."""
-    return {key: x for key, x in figures_of(results).items() if not key.startswith("trial/")}
+    """Without a trial's number and settings, which have columns already, or a table's columns."""
+    figures = figures_of(results).items()
+    return {key: x for key, x in figures if not key.startswith(("trial/", "columns/"))}
 
 
 def _of_trial(trial: Record) -> tuple[Row, Row]:

@@ -82,6 +82,11 @@ class RequestSamples:
         if isinstance(first, list | dict | Inline):  # and not the numbers of one bare sample
             require_few(len(given))
         if isinstance(first, Inline):
+            if self._is_table and kind_by_content(first.data[:64]) is None:
+                raise InputError(
+                    'this model takes rows as JSON: {"input": [{"COLUMN": value, ...}]}. '
+                    "For a table in a file, use mokosh predict."
+                )
             return given
         if len(keys) > 1:
             return self._by_key(body, keys)

@@ -1,5 +1,6 @@
 """Rows that arrive as JSON values, for a model that was trained on a table."""
 
+import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -110,6 +111,9 @@ def _loosely(names: Sequence[str], record: Mapping[Any, Any], number: int) -> li
         elif "." in name and record.get(name.partition(".")[0], "") is None:
             values.append(None)  # the whole object is null
         else:
-            hint = suggest(name, [str(key)[:80] for key in list(record)[:50]])
+            spare = [str(key)[:80] for key in list(record)[:50] if key not in names]
+            hint = f"Give null for a gap. The columns are: {', '.join(names[:50])}."
+            if difflib.get_close_matches(name, spare):
+                hint = suggest(name, spare)
             raise InputError(f'sample {number} lacks the column "{name}". {hint}')
     return values

@@ -94,6 +94,34 @@ def test_runs_are_compared_and_merged_into_a_store(capsys):
     assert float(table["c"]["test/loss"]) == result("c")["test"]["loss"]
 
 
+NOISE = """
+from mokosh.launcher import Range
+from mokosh.loaders import FullBatchLoader, open_dataset
+from mokosh.units import SGD, Dense, Trainer
+
+def build(lr=Range(0.1, 0.01, 1.0)):
+    loader = FullBatchLoader(open_dataset("a.csv"), validation_ratio=0.2)
+    return Trainer(loader, [Dense(2)], solver=SGD(lr), epochs=3, best="max:train/loss")
+"""
+
+
+def test_a_script_says_what_its_data_left_out_and_which_epoch_is_saved(capsys):
+    Path("a.py").write_text(NOISE)
+    Path("a.csv").write_text("a,b,y\n" + "1,0,u\n2,0,v\n" * 20 + "3,0,\n")
+    out = in_process(capsys, "run", "a.py", "--out", "runs/one")[1]
+    assert 'note: left out, with no "y": 1 row' in out
+    assert out.endswith("the saved model is that of epoch 1, which was the best\n")
+    out = in_process(capsys, "run", "a.py", "--optimize", 2, "--out", "runs/search")[1]
+    assert out.count('note: left out, with no "y"') == 1
+
+    shown, sorted_by, for_programs = (
+        in_process(capsys, "runs", *options)[1].splitlines()[0]
+        for options in ([], ["--sort", "best/value"], ["--csv"])
+    )
+    assert "best/" not in shown and "best trial" in shown
+    assert "best/value" in sorted_by and "best/settings/lr" in for_programs
+
+
 def test_a_store_is_keyed_by_configuration():
     first, second = ResultStore(), ResultStore()
     first.add({"lr": 1.0, "sizes": (1, 2)}, {"score": 1}, seed=0)

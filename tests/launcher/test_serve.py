@@ -204,9 +204,13 @@ def test_a_table_takes_rows_by_name_behind_a_token_and_schemathesis_finds_no_5xx
         )
         for row, message in [
             ({"soil": "clay"}, "sample 1 lacks the column"),
+            ({"soil": "clay"}, "Give null for a gap. The columns are: "),
             (rows[1] | {"height": "tall"}, 'sample 1: column "height"'),
         ]:
             assert message in ask(port, {"input": [rows[0], row]}, **key)[1]["error"]
+        form = b"--a\r\n\r\nheight,soil\n1,clay\r\n--a--"
+        refusal = ask(port, form, **key, **{"Content-Type": "multipart/form-data; boundary=a"})
+        assert refusal[0] == 422 and "use mokosh predict" in refusal[1]["error"]
         schemathesis(port, "--header", f"Authorization: Bearer {TOKEN}")
 
 

@@ -69,7 +69,8 @@ class Programme:
         steps: Any,
     ) -> None:
         self.loader = require(loader, FullBatchLoader)
-        self._layers, self._monitors = list(layers), monitors
+        self._layers = list(layers) if isinstance(layers, Iterable) else [layers]
+        self._monitors = monitors
         self._solver = SGD(0.01, momentum=0.9) if solver is None else solver
         self._steps = {} if steps is None else by_mode("steps_per_epoch", steps, SPLITS)
         self.solvers: list[Solver] = [require(x, Solver) for x in all_items(self._solver)]

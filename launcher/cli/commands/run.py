@@ -146,6 +146,8 @@ def _run(args: Namespace, logs: Logs, spec: RunSpec) -> None:
             results = run_at_prompt(workflow) if args.interactive else workflow.run()
     if args.command == "train":
         _log_scores(workflow)
+    elif not args.test and workflow.finished:
+        _log_best_epoch(workflow, results)
     if result_file:
         write_file(result_file, f"{to_json(results, indent=2)}\n".encode())
     if args.timings:
@@ -161,6 +163,13 @@ def _log_scores(workflow: Workflow) -> None:
 
     if isinstance(workflow, Trainer) and workflow.finished:
         log_scores(workflow)
+
+
+def _log_best_epoch(workflow: Workflow, results: Mapping[str, Any]) -> None:
+    """The last line of figures would otherwise be taken for the saved model's."""
+    best, epochs = results.get("best_epoch"), results.get("epochs")
+    if isinstance(best, int) and isinstance(epochs, list) and 0 < best < len(epochs):
+        workflow.log.info("the saved model is that of epoch %d, which was the best", best)
 
 
 def _tested_config(args: Namespace) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from mokosh.engine.runs.files import to_json
 from mokosh.engine.runs.results import run_folders
 
 from ...logs import logging_to_terminal
-from ...reports.comparison import aligned, sorted_rows, table
-from ...reports.summaries import full_summary_of
+from ...reports.comparison import Row, aligned, sorted_rows, table
+from ...reports.summaries import full_summary_of, summary_of
 
 
 def execute(args: Namespace) -> None:
@@ -27,7 +27,7 @@ def execute(args: Namespace) -> None:
             earlier = ResultStore.load(args.save) if os.path.exists(args.save) else ResultStore()
             earlier.merge(store).save(args.save)
     rows = table(full_summary_of(record, folders.get(record.id)) for record in store)
-    columns = list(dict.fromkeys(key for row in rows for key in row))
+    columns = _columns_of(rows)
     if args.sort:
         if args.sort not in columns:
             raise InputError(f'there is no column "{args.sort}". {suggest(args.sort, columns)}')
@@ -39,6 +39,8 @@ def execute(args: Namespace) -> None:
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerows(map(as_text, line) for line in (columns, *cells))
     else:
+        brief = _columns_of(table(summary_of(record, folders.get(record.id)) for record in store))
+        columns = [key for key in columns if key in brief or key == args.sort]
         print(
             aligned([columns, *([_cell(row.get(key), ".4g") for key in columns] for row in rows)])
         )
@@ -60,6 +62,10 @@ def gather(paths: Iterable[str]) -> tuple[ResultStore, dict[str, Path]]:
                     raise
                 logging.getLogger("mokosh").warning("%s", error)
     return store, folders
+
+
+def _columns_of(rows: Iterable[Row]) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
 
 
 def _cell(value: Any, precision: str) -> str:

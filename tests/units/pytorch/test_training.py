@@ -359,3 +359,17 @@ def test_buffers_of_any_kind_pass_through_jobs_snapshots_and_model_files():
     assert (
         trainer().run(out="run", resume=True)["weights_sha256"] == first.results()["weights_sha256"]
     )
+
+
+def test_a_part_of_pytorch_in_the_place_of_ours_is_told_the_way():
+    module, pairs = nn.Linear(4, 2), [(np.ones(4), at % 2) for at in range(8)]
+    for wrong, way in [
+        ({"layers": module}, r"not PyTorch's Linear. .*\[from_torch\(module\)\]"),
+        ({"layers": nn.Sequential(module)}, "the whole module"),
+        ({"loss": nn.MSELoss()}, "loss=from_torch"),
+        ({"solver": torch.optim.Adam(module.parameters())}, "solver=AdamW"),
+        ({"loader": torch.utils.data.DataLoader(pairs)}, r"FullBatchLoader\(data\)"),
+    ]:
+        right = {"loader": FullBatchLoader(pairs), "layers": u.from_torch(module)}
+        with pytest.raises(InputError, match=way):
+            u.Trainer(**right | wrong)

@@ -194,7 +194,8 @@ class Source:
             return Program.from_bytes(stored)
         from .converting import convert  # PyTorch's decompositions take long to import
 
-        log.info("exporting %s, which later runs will find ready", self.name)
+        mode = "training" if training else "evaluation"
+        log.info("exporting %s for %s, which later runs will find ready", self.name, mode)
         batched = [own and given.shapes[0][0] > 1 for own in given.batched]
         exported = export(
             module, given.structure, given.tensors(), batched, probe.checks, probe.code
