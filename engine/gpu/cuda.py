@@ -101,7 +101,7 @@ class CUDADevice(GpuDevice):
 
     backend = "cuda"
     path = "cuda"
-    wide_launches = True
+    wide_launches = shuffles = True
 
     def __init__(
         self,

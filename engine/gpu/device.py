@@ -22,7 +22,9 @@ from ..launch import Launch, Tape
 from ..memory.storage import Storage
 from ..sizes import parse_size, size_text
 from .calls import Bound, Call, Function
+from .launches.chains import chained
 from .launches.merging import merge
+from .launches.persistent import persistent_kernel
 from .loop import Places, Repetition, Steps, relocate
 from .source import MOST_THREADS, GpuKernel, GpuTarget, Routine
 from .staging import Slot, Staging
@@ -53,7 +55,7 @@ class GpuDevice(Device):
     """
 
     slices_buffers = False  # OpenCL's sub-buffers are unreliable, and one arena may be too large
-    wide_launches = False
+    wide_launches = shuffles = False
     pipeline_bytes = 0
 
     def __init__(
@@ -81,6 +83,7 @@ class GpuDevice(Device):
             tf32=self.precision == "tf32",
             wide_launches=self.wide_launches,
             pipeline_bytes=self.pipeline_bytes,
+            shuffles=self.shuffles,
         )
         if tune:
             self.target = replace(self.target, choose=Tuner(self).choose)
@@ -194,9 +197,16 @@ class GpuDevice(Device):
     def _lower(self, ops: Sequence[Op], places: Places) -> list[Launch]:
         """`places` has the windows of the loops that `ops` are in."""
         launches = []
-        for apart, run in itertools.groupby(ops, lambda op: isinstance(op, KernelCall | Loop)):
+        whole: dict[Op, GpuKernel | None] = {
+            op: persistent_kernel(op, self.target) for op in ops if isinstance(op, Loop)
+        }
+
+        def is_apart(op: Op) -> bool:
+            return isinstance(op, KernelCall | Loop) and whole.get(op) is None
+
+        for apart, run in itertools.groupby(ops, is_apart):
             if not apart:
-                launches += self._lower_built_in(list(run), places)
+                launches += self._lower_built_in(list(run), places, whole)
                 continue
             for op in run:
                 if isinstance(op, Loop):
@@ -213,20 +223,27 @@ class GpuDevice(Device):
         code = Repetition(start, step, loop.length, steps.condition)
         return Launch(loop.name + f"_{loop.length}" * bool(loop.length), arrays, code, loop.owner)
 
-    def _lower_built_in(self, ops: Sequence[Op], places: Places) -> list[Launch]:
-        while True:
-            owners = {relocate(x, places): op.owner for op in ops for x in op.gpu(self.target)}
-            routines = merge(list(owners), self.target)
-            calls = self.calls(routines)
-            if all(call.group[0] <= call.function.most_threads for call in calls):
-                return [
-                    Launch(routine.label, routine.arrays, call, owners[routine.stages[0]])
-                    for routine, call in zip(routines, calls, strict=True)
-                ]
-            # A kernel that needs many registers may allow a smaller group than the device does.
-            if self.target.threads == 1:
-                raise DeviceError(f"{self.describe()} allows no group size for a kernel.")
-            self.target = replace(self.target, threads=self.target.threads // 2)
+    def _lower_built_in(
+        self, ops: Sequence[Op], places: Places, whole: Mapping[Op, GpuKernel | None]
+    ) -> list[Launch]:
+        """`whole` has the kernel of each loop among `ops`."""
+        kernels = []
+        for op in ops:
+            for kernel in [found] if (found := whole.get(op)) else op.gpu(self.target):
+                kernel.owner = op.owner
+                kernels.append(relocate(kernel, places))
+        routines = merge(chained(kernels, self.target), self.target)
+        calls = self.calls(routines)
+        if all(call.group[0] <= call.function.most_threads for call in calls):
+            return [
+                Launch(routine.label, routine.arrays, call, routine.stages[0].owner)
+                for routine, call in zip(routines, calls, strict=True)
+            ]
+        # A kernel that needs many registers may allow a smaller group than the device does.
+        if self.target.threads == 1:
+            raise DeviceError(f"{self.describe()} allows no group size for a kernel.")
+        self.target = replace(self.target, threads=self.target.threads // 2)
+        return self._lower(ops, places)
 
     def calls(self, routines: Sequence[Routine]) -> list[Call]:
         """Compile those of `routines` that are new, together."""

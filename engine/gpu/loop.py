@@ -1,23 +1,21 @@
-"""A Loop on a GPU. The position is on the device, so every step is the same launches."""
+"""A Loop as launches on a GPU. The position is on the device, so every step has the same."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ..graph.array import Array
 from ..graph.loop import Loop, Window
 from ..graph.recording import Op, result
-from ..integers import ceil_div
 from ..launch import Launch
 from ..memory.storage import Storage
+from .launches.sweep import sweep
 from .source import GpuKernel, GpuTarget
 
 VECTOR = 4  # elements: kernels take every storage to be aligned for vectors of up to this many
-SMALL_TURNS = 12  # up to this many turns of one group take less time than a launch
-MOST_GROUPS = 4096
 
 
 @dataclass(frozen=True)
@@ -42,19 +40,26 @@ class Place:
 Places = Mapping[Storage, Place]
 
 
+def moved_by(window: Window, position: str) -> str:
+    """How many elements into its outer array a window of several rows starts."""
+    row = f"(({position} + {window.lead}) & 1)" if window.carries else position
+    return f"{row} * {window.stride // window.outer.itemsize}"
+
+
 def relocate(kernel: GpuKernel, places: Places) -> GpuKernel:
     """Point a kernel's windows into the arrays that they lie in, through any depth of loops.
 
     Its keys stay those of the windows, by which its conflicts with others are found.
     """
+    if places and (cutting := kernel.cutting):
+        kernel.cutting = replace(cutting, write=lambda n: relocate(cutting.write(n), places))
     moves = []
     for number, (storage, array) in enumerate(list(kernel.arrays.items())):
         while (place := places.get(array.storage)) is not None:
             window = place.window
             if window.rows > 1:
-                row = f"*{kernel.pointer(place.position)}"
-                row = f"(({row} + {window.lead}) & 1)" if window.carries else row
-                moves.append(f"    p{number} += {row} * {window.stride // array.dtype.itemsize};")
+                position = f"*{kernel.pointer(place.position)}"
+                moves.append(f"    p{number} += {moved_by(window, position)};")
             array = window.outer
         kernel.arrays[storage] = array
         if storage in kernel.written:
@@ -68,6 +73,7 @@ class Steps:
 
     Attributes:
         start: The ops that run once, and `step` those that are repeated.
+        body: `step`, without the counting and the testing.
         places: Those of its windows.
         condition: The loop's, in an array that is no window of a loop around it.
     """
@@ -80,6 +86,7 @@ class Steps:
         self._position = result((), np.int64)
         for window in loop.windows:
             self._place(window, filled=loop.fills(window))
+        self.body = list(self.step)
         if any(window.rows > 1 for window in loop.windows):
             first, stride = (loop.length - 1, -1) if loop.reverse else (0, 1)
             self.start.append(_Count(self._position, f"= {first}"))
@@ -121,11 +128,13 @@ class _Copy(Op):
         self.reads, self.writes = [source], [target]
 
     def gpu(self, target: GpuTarget) -> list[GpuKernel]:
-        size, threads = self.reads[0].size, target.threads
-        small = size <= SMALL_TURNS * threads
-        groups = 1 if small else min(ceil_div(size, threads), MOST_GROUPS)
-        kernel = GpuKernel(f"loop_copy_{size}", threads, groups, small=small)
-        source, to = kernel.pointer(self.reads[0]), kernel.pointer(self.writes[0], write=True)
-        turns = f"for (idx at = group * {threads} + lane; at < {size}; at += {groups * threads})"
-        kernel.add(f"{turns} {to}[at] = {source}[at];")
+        size = self.reads[0].size
+        with sweep(f"loop_copy_{size}", target, size, 1, turns=1) as kernel:
+            source = kernel.pointer(self.reads[0], grain=_grain(self.reads[0]))
+            to = kernel.pointer(self.writes[0], write=True, grain=_grain(self.writes[0]))
+            kernel.add(f"{to}[element] = {source}[element];")
         return [kernel]
+
+
+def _grain(array: Array) -> int:
+    return array.size if array.nbytes == array.storage.nbytes else 1

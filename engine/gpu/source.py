@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +19,10 @@ from ..memory.storage import Storage
 
 MOST_THREADS = 256  # in a group: every vendor's GPUs run this well
 LOCAL_ALIGNMENT = 16
+WARP = 32
+# A turn is what a thread does between two waits for memory: about 300 cycles.
+LAUNCH_TURNS = 12
+MOST_GROUPS_A_UNIT = 64
 
 Variant = Callable[[], list["GpuKernel"]]
 
@@ -36,6 +42,8 @@ class GpuTarget:
         tf32: Multiply them in TF32 instead.
         pipeline_bytes: The local memory for a group that copies with `cp.async`; 0 if none can.
         wide_launches: Kernels of many groups may share a launch. It needs CUDA's memory model.
+        shuffles: Threads can exchange registers within a warp, as CUDA's do.
+        persistent: The kernel is for a step of a scan that is one launch.
         choose: Picks one of several ways to do an op, all of which give the same bits. The
             likeliest to be fastest comes first.
     """
@@ -48,6 +56,30 @@ class GpuTarget:
     tf32: bool = False
     wide_launches: bool = False
     pipeline_bytes: int = 0
+    shuffles: bool = False
+    persistent: bool = False
+
+    def waves(self, groups: int) -> float:
+        """How much longer so many groups take than one, if they mostly wait for memory."""
+        return max(1, groups / (4 * self.units))
+
+
+@dataclass(frozen=True)
+class Cutting:
+    """A kernel's work in another number of groups, each with an equal run of it. Sums keep their
+    order.
+
+    Attributes:
+        most: The number must divide this.
+        usual: About how many turns the work takes in a launch of its own.
+        turns: The same in so many groups, or infinity if that cannot be.
+        write: Gives the kernel for so many groups.
+    """
+
+    most: int
+    usual: float
+    turns: Callable[[int], float]
+    write: Callable[[int], GpuKernel]
 
 
 def c_type(dtype: DTypeLike, lanes: int = 1) -> str:
@@ -67,13 +99,19 @@ class GpuKernel:
         small: It is one group with little to do, and may share a launch with others like it.
         light: It needs few registers, so it slows no other kernel by sharing its launch.
         dynamic_bytes: Local memory that its launch must ask CUDA for, as it is too much to declare.
+        grains: If `cutting` gives it n groups, and n divides the grain of a storage, then group g
+            touches only part g of that storage's n equal parts.
+        has_stages: It reads what its other threads wrote, after a barrier.
     """
 
     def __init__(
         self, name: str, threads: int, groups: int, *, small: bool = False, reach: int = 0
     ) -> None:
         self.name, self.threads, self.groups, self.small = name, threads, groups, small
-        self.light, self.dynamic_bytes = False, 0
+        self.light, self.has_stages, self.dynamic_bytes = False, False, 0
+        self.owner: object = None  # the unit that its time is charged to
+        self.cutting: Cutting | None = None
+        self.grains: dict[Storage, int] = {}
         self.reach = max(reach, groups * threads)
         self.arrays: dict[Storage, Array] = {}
         self.written: set[Storage] = set()
@@ -85,8 +123,9 @@ class GpuKernel:
     def local_bytes(self) -> int:
         return self.dynamic_bytes + sum(dtype.itemsize * count for dtype, count in self.locals)
 
-    def pointer(self, array: Array, *, write: bool = False) -> str:
+    def pointer(self, array: Array, *, write: bool = False, grain: int = 1) -> str:
         self.arrays.setdefault(array.storage, array)
+        self.grains[array.storage] = math.gcd(grain, self.grains.get(array.storage, 0))
         if write:
             self.written.add(array.storage)
         return f"p{list(self.arrays).index(array.storage)}"
@@ -133,11 +172,12 @@ class Routine:
     """What one launch runs: a kernel, or small ones in turn with barriers where they need them.
 
     The first `branches` stages are independent, and each has groups of its own. The group that
-    ends last of all those runs the others, which are small.
+    ends last of all those runs the others, which are small. A branch may use only the first
+    threads of its groups.
     """
 
     def __init__(self, *stages: GpuKernel, branches: int = 0) -> None:
-        self.stages, self.threads = stages, stages[0].threads
+        self.stages, self.threads = stages, max(stage.threads for stage in stages)
         self.branches = branches if len(stages) > 1 else 0
         self.groups = sum(stage.groups for stage in stages[: max(1, branches)])
         self.arrays = list({s: a for x in stages for s, a in x.arrays.items()}.values())
@@ -165,7 +205,7 @@ class Routine:
             return f"GLOBAL {const}{c_type(array.dtype)} *"
 
         # `restrict` would let a compiler move a load across the barrier between two stages.
-        shared = written if len(self.stages) > 1 else ()
+        shared = written if len(self.stages) > 1 or self.stages[0].has_stages else ()
         parameters = [
             f"{pointer(array)}{'' if array.storage in shared else 'RESTRICT '}a{number}"
             for number, array in enumerate(self.arrays)
@@ -176,7 +216,10 @@ class Routine:
             group, condition = "GROUP_ID(0)" if stage.groups > 1 else "0", ""
             if at < self.branches:
                 group = f"GROUP_ID(0) - {first}"
-                condition = f"if ({group} < {stage.groups}) "  # it wraps if below
+                narrow = (
+                    f" && LOCAL_ID(0) < {stage.threads}" if stage.threads < self.threads else ""
+                )
+                condition = f"if ({group} < {stage.groups}{narrow}) "  # it wraps if below
                 first += stage.groups
             else:
                 if self.branches and at == self.branches:
@@ -204,8 +247,16 @@ class Routine:
                 else:
                     head.append(f"  SHARED {kind} ALIGNED {memory}[{count}];")
                 body.append(f"    LOCAL {kind} *s{number} = {memory};")
-            body += [*stage.lines, "  }"]
+            body += [*(_narrowed(stage) if stage.threads < self.threads else stage.lines), "  }"]
         if pooled:
             head.append(f"  SHARED u8 ALIGNED pool[{pooled}];")
         comment = f"// {self.groups} groups of {self.threads}"
         return "\n".join([f"({', '.join(parameters)}) {{  {comment}", *head, *body, "}", ""])
+
+
+def _narrowed(stage: GpuKernel) -> list[str]:
+    """Its lines, with CUDA's barriers for a part of a warp or for whole warps."""
+    barrier = f"__barrier_sync_count(1, {stage.threads});"
+    if stage.threads <= WARP:
+        barrier = f"__syncwarp({2**stage.threads - 1:#x}u);"
+    return [re.sub(r"\b(LOCAL_)?BARRIER;", barrier, line) for line in stage.lines]

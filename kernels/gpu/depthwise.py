@@ -14,7 +14,7 @@ from ..ir.window import Window
 from .bfloat16 import value_type
 from .places import digits, flat, off_padding, under
 from .pointwise import Lanes, fetch, named, put, store, sweep
-from .pool import covered_inputs, covering_outputs, declared, pixels
+from .pool import covered_inputs, covering, covering_outputs, declared, pixels
 from .reduce import reduce_kernels
 from .space import WIDEST
 from .summation import Sums, summing_loop
@@ -38,7 +38,7 @@ def forward(
 ) -> GpuKernel:
     """The output, from the images and the weights."""
     x, weights = operands
-    with pixels("depthwise", target, formula) as (kernel, space, lanes):
+    with pixels("depthwise", target, formula, math.prod(window.size)) as (kernel, space, lanes):
         totals, sums = _totals(kernel, x, lanes)
         with covered_inputs(kernel, window, sums) as place:
             _add_products(kernel, totals, (x, place), (weights, f"tap * {x.shape[-1]} + column"))
@@ -51,7 +51,8 @@ def by_input(
 ) -> GpuKernel:
     """The gradient by the images, from the weights and the gradient by the output."""
     weights, gradient = operands
-    with pixels("depthwise_by_input", target, formula) as (kernel, space, lanes):
+    taps = covering(window)
+    with pixels("depthwise_by_input", target, formula, taps) as (kernel, space, lanes):
         totals, sums = _totals(kernel, gradient, lanes)
         with covering_outputs(kernel, window, sums) as (place, tap):
             factor = (weights, f"({tap}) * {gradient.shape[-1]} + column")

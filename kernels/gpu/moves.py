@@ -25,10 +25,10 @@ def take_kernel(
 ) -> GpuKernel:
     """`parts` hold the source's rows, one part after another. For `window`, see `TakeWindows`."""
     shape, dtype = formula[0][0].shape, parts[0].dtype
-    space, width = Space.matrix(shape, 1), math.prod(shape[1:])
+    space, width = Space.matrix(shape, 1).shared_out("row", "column"), math.prod(shape[1:])
     lanes = space.lanes(touched(formula))
     count = sum(part.shape[0] for part in parts)
-    with sweep(named("take", shape), target, math.prod(shape), lanes) as kernel:
+    with sweep(named("take", shape), target, math.prod(shape), lanes, turns=2) as kernel:
         kernel.add(f"const idx row = element / {width}, column = element % {width};")
         kernel.add(f"u64 pick = {_clipped(kernel, indices, 'row', count)};")
         kernel.add(f"GLOBAL const {c_type(dtype)} *source = {kernel.pointer(parts[0])};")
@@ -110,11 +110,12 @@ def _through_tiles(
 def join_kernel(target: GpuTarget, spans: Sequence[Span], axis: int, formula: Formula) -> GpuKernel:
     """`spans`, one after another along `axis`, as the core of `formula`."""
     shape = formula[0][0].shape
-    space, inner = Space.matrix(shape, axis), math.prod(shape[axis + 1 :])
+    space = Space.matrix(shape, axis).shared_out("row", "column")
+    rows, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     arrays = [span.array for span in spans if span.array is not None]
     edges = [*(n for span in spans for n in span[1:]), *(x.shape[axis] for x in arrays)]
     lanes = math.gcd(space.lanes(touched(formula)), *(edge * inner for edge in edges))
-    with sweep(named("join", shape), target, math.prod(shape), lanes) as kernel:
+    with sweep(named("join", shape), target, math.prod(shape), lanes, turns=1) as kernel:
         width, values, column = shape[axis] * inner, [f"value{at}" for at in range(lanes)], 0
         kernel.add(f"const idx row = element / {width}, column = element % {width};")
         kernel.add(*(f"{c_type(arrays[0].dtype)} {value} = 0;" for value in values))
@@ -122,7 +123,9 @@ def join_kernel(target: GpuTarget, spans: Sequence[Span], axis: int, formula: Fo
             if array is not None:
                 with kernel.when(f"column - {column} < {length * inner}"):  # it wraps if below
                     place = f"(row * {array.shape[axis]} + {first}) * {inner} + (column - {column})"
-                    found = read(kernel, f"{kernel.pointer(array)} + {place}", array.dtype, lanes)
+                    grain = rows if array.nbytes == array.storage.nbytes else 1
+                    pointer = kernel.pointer(array, grain=grain)
+                    found = read(kernel, f"{pointer} + {place}", array.dtype, lanes)
                     kernel.add(*(f"{a} = {b};" for a, b in zip(values, found, strict=True)))
             column += length * inner
         store(kernel, formula, space, lanes, values)

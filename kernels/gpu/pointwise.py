@@ -1,13 +1,13 @@
 """Writes expressions and formulas into a kernel, for a few neighbouring elements at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mokosh.engine import Array
+from mokosh.engine.gpu.launches.sweep import sweep as sweep
 from mokosh.engine.gpu.source import GpuKernel, GpuTarget, c_type
 from mokosh.engine.graph.array import Shape
 from mokosh.engine.integers import ceil_div
@@ -20,9 +20,6 @@ from .space import Space
 
 Lanes = Sequence[str]
 """The C expression for each element of a vector."""
-
-SMALL_TURNS = 12  # up to this many turns of one group take less time than a launch
-MOST_GROUPS_A_UNIT = 64
 
 
 def call(function: str, dtype: np.dtype[Any], *args: str) -> str:
@@ -64,9 +61,9 @@ def write(kernel: GpuKernel, address: str, dtype: Any, values: Lanes, at: str = 
         kernel.add(f"{{ {kind} t; {parts} {place} = t; }}")
 
 
-def fetch(kernel: GpuKernel, array: Array, offset: str, lanes: int) -> Lanes:
+def fetch(kernel: GpuKernel, array: Array, offset: str, lanes: int, grain: int = 1) -> Lanes:
     """Load a vector from an array. Those of bfloat16 give float32."""
-    address = f"{kernel.pointer(array)} + {offset}"
+    address = f"{kernel.pointer(array, grain=grain)} + {offset}"
     if not is_bfloat16(array):
         return read(kernel, address, array.dtype, lanes)
     words = read(kernel, address, np.dtype("u4" if lanes > 1 else "u2"), ceil_div(lanes, 2))
@@ -74,9 +71,9 @@ def fetch(kernel: GpuKernel, array: Array, offset: str, lanes: int) -> Lanes:
     return [kernel.let("f32", f"__int_as_float({half})") for half in bits[:lanes]]
 
 
-def put(kernel: GpuKernel, array: Array, offset: str, values: Lanes) -> None:
+def put(kernel: GpuKernel, array: Array, offset: str, values: Lanes, grain: int = 1) -> None:
     """Store a vector in an array, rounded if that is of bfloat16."""
-    address = f"{kernel.pointer(array, write=True)} + {offset}"
+    address = f"{kernel.pointer(array, write=True, grain=grain)} + {offset}"
     if is_bfloat16(array):
         write_rounded(kernel, address, values)
     else:
@@ -104,7 +101,8 @@ def evaluate(
             places = [kernel.let("i32", f"{first} + {lane}") for lane in range(width)]
             loaded[array] = places * (lanes // width)
             continue
-        loaded[array] = list(fetch(kernel, array, space.offset(array), width)) * (lanes // width)
+        vector = fetch(kernel, array, space.offset(array), width, space.grain(array))
+        loaded[array] = list(vector) * (lanes // width)
     values: dict[Expr, Lanes] = {}
     for node in nodes(roots):
         if node.function == "load":
@@ -136,37 +134,18 @@ def store(kernel: GpuKernel, formula: Formula, space: Space, lanes: int, *cores:
     """Apply a formula to `lanes` elements."""
     values = evaluate(kernel, [value for _, value in formula], space, lanes, cores)
     for (target, _), value in zip(formula, values, strict=True):
-        put(kernel, target, space.offset(target), value)
+        put(kernel, target, space.offset(target), value, space.grain(target))
 
 
 def named(kind: str, shape: Shape) -> str:
     return f"{kind}_{'x'.join(map(str, shape)) or 1}"
 
 
-@contextmanager
-def sweep(
-    name: str,
-    target: GpuTarget,
-    count: int,
-    lanes: int,
-    *,
-    small: bool | None = None,
-    reach: int = 0,
-) -> Iterator[GpuKernel]:
-    """A kernel whose threads share out `count` elements: `element` is the first of `lanes`."""
-    groups = ceil_div(count // lanes, target.threads)
-    small = groups <= SMALL_TURNS if small is None else small
-    groups = 1 if small else min(groups, MOST_GROUPS_A_UNIT * target.units)
-    kernel = GpuKernel(name, target.threads, groups, small=small, reach=reach)
-    kernel.light = True
-    start, step = f"(group * {target.threads} + lane) * {lanes}", groups * target.threads * lanes
-    with kernel.block(f"for (idx element = {start}; element < {count}; element += {step})"):
-        yield kernel
-
-
 def map_kernel(target: GpuTarget, shape: Shape, formula: Formula) -> GpuKernel:
-    space = Space.flat(shape, "element")
+    space = Space.flat(shape, "element").shared_out("element")
     lanes = space.lanes(touched(formula))
-    with sweep(named("map", shape), target, math.prod(shape), lanes) as kernel:
+    if target.persistent and math.prod(shape[1:]) <= target.threads:
+        lanes = 1  # a group may have a single row, and the step waits for its slowest thread
+    with sweep(named("map", shape), target, math.prod(shape), lanes, turns=1) as kernel:
         store(kernel, formula, space, lanes)
     return kernel

@@ -28,15 +28,31 @@ def _here(window: Window) -> list[str]:
     return [f"here{axis + 1}" for axis in range(window.rank)]
 
 
+def covering(window: Window) -> int:
+    """At most how many windows lie on one input, without dilation."""
+    return math.prod(map(ceil_div, window.size, window.stride))
+
+
+def _grain(images: Array, window: Window) -> int:
+    """Of inputs or outputs. Each sample stands apart, and so does each row of windows that tile."""
+    steps, stride = window.steps[0], window.stride[0]
+    tiles = (window.size[0] - 1) * window.dilation[0] < stride and not window.padding[0]
+    bands = window.images[0] * (steps if tiles and steps * stride == window.sides[0] else 1)
+    return bands if images.nbytes == images.storage.nbytes else 1
+
+
 @contextmanager
 def pixels(
-    kind: str, target: GpuTarget, formula: Formula
+    kind: str, target: GpuTarget, formula: Formula, taps: float
 ) -> Iterator[tuple[GpuKernel, Space, int]]:
-    """Its threads see their sample `here0`, their place from `here1` on, and a first `column`."""
+    """Its threads see their sample `here0`, their place from `here1` on, and a first `column`.
+
+    Each reads about so many `taps`.
+    """
     shape = formula[0][0].shape
-    space = Space.matrix(shape)
+    space = Space.matrix(shape).shared_out("row", "column")
     lanes = space.lanes(touched(formula))
-    with sweep(named(kind, shape), target, math.prod(shape), lanes) as kernel:
+    with sweep(named(kind, shape), target, math.prod(shape), lanes, turns=taps) as kernel:
         kernel.add(f"const idx row = element / {shape[-1]}, column = element % {shape[-1]};")
         declared(kernel, "here", digits("row", shape[:-1]))
         yield kernel, space, lanes
@@ -85,7 +101,7 @@ def forward(
     """
     x, *given = operands
     dtype = value_type(x)
-    with pixels("pool", target, formula) as (kernel, space, lanes):
+    with pixels("pool", target, formula, math.prod(window.size)) as (kernel, space, lanes):
         best, chosen = ([f"{name}{at}" for at in range(lanes)] for name in ("best", "chosen"))
         start = literal(-math.inf if largest else 0, dtype)
         first = "0"
@@ -101,11 +117,11 @@ def forward(
             kernel.add(f"{line} i32 {tap} = {first};" if largest else line)
         tests = [""] * lanes
         if given:
-            taps = fetch(kernel, given[0], "element", lanes)
+            taps = fetch(kernel, given[0], "element", lanes, _grain(given[0], window))
             tests = [f"if ((idx){tap} == tap) " for tap in taps]
         sums = [] if largest else [(value, dtype) for value in best]
         with covered_inputs(kernel, window, sums) as place:
-            values = fetch(kernel, x, place, lanes)
+            values = fetch(kernel, x, place, lanes, _grain(x, window))
             for new, old, tap, test in zip(values, best, chosen, tests, strict=True):
                 wins = f"{new} > {old} || ({new} != {new} && {old} == {old})"
                 keep = f"if ({wins}) {{ {old} = {new}; {tap} = tap; }}"
@@ -119,12 +135,12 @@ def backward(
 ) -> GpuKernel:
     """The gradient by the input, from that by the output and, for a maximum, the chosen taps."""
     gradient, *chosen = operands
-    with pixels("unpool", target, formula) as (kernel, space, lanes):
+    with pixels("unpool", target, formula, covering(window)) as (kernel, space, lanes):
         totals = [f"total{at}" for at in range(lanes)]
         kernel.add(*(f"{c_type(value_type(gradient))} {total} = 0;" for total in totals))
         sums = [(total, value_type(gradient)) for total in totals]
         with covering_outputs(kernel, window, sums) as (place, tap):
-            values, *taps = (fetch(kernel, array, place, lanes) for array in operands)
+            values, *taps = (fetch(kernel, x, place, lanes, _grain(x, window)) for x in operands)
             for at, total in enumerate(totals):
                 test = f"if ((idx){taps[0][at]} == {tap}) " if chosen else ""
                 kernel.add(f"{test}{total} += {values[at]};")

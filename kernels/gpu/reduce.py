@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 
 from mokosh.engine import Array
-from mokosh.engine.gpu.source import GpuKernel, GpuTarget, c_type
+from mokosh.engine.gpu.source import WARP, Cutting, GpuKernel, GpuTarget, c_type
 from mokosh.engine.graph.array import Shape
 from mokosh.engine.graph.recording import result
-from mokosh.engine.integers import ceil_div, power_of_two
+from mokosh.engine.integers import ceil_div, divisors, power_of_two
 
 from ..ir.expr import Formula, core, load, loads
 from ..ir.reduction import Reduction, identity
@@ -20,6 +20,7 @@ SMALL_TERMS = 64  # for each thread of one group: so few take less time than a l
 SHORT = 16  # one thread adds up this many terms sooner than a barrier could be passed
 MOST_PARTS = 2**22  # elements, unless an operand has more: a broadcast domain may be far larger
 LINE = 32  # outputs side by side: a cache line of float32
+WHOLE_ROWS = 128  # outputs that one group may have side by side, so that it owns the rows it reads
 WORTH_A_PASS = 32  # turns of a thread, which take about as long as another launch
 
 _COMBINE = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
@@ -58,7 +59,7 @@ class _Pass:
         self.length = math.prod(domain) // self.outputs
         last = max((at for at, length in enumerate(domain) if length > 1), default=-1)
         self.by_rows = last in reduction.axes
-        self.results = Space.flat(formula[0][0].shape, "element")
+        self.results = Space.flat(formula[0][0].shape, "element").shared_out("element")
         if self.by_rows:
             self.terms = Space(domain, element=kept, term=reduction.axes)
             self.width, self.depth = 1, self.terms.lanes(loads(reduction.values))
@@ -69,7 +70,11 @@ class _Pass:
 
         teams, turns = self.outputs // self.width, self.length // self.depth
         self.small = math.prod(domain) * len(reduction.values) <= SMALL_TERMS * threads
-        beside = power_of_two(teams) if self.small else 1 if self.by_rows else LINE // self.width
+        # With one group for all the outputs, the second pass can end the launch of the first.
+        rows_first = all(at > max(reduction.axes, default=0) for at in kept if domain[at] > 1)
+        whole_rows = rows_first and self.outputs <= WHOLE_ROWS
+        beside = 1 if self.by_rows else LINE // self.width
+        beside = power_of_two(teams) if self.small or whole_rows else beside
         room = max(1, threads // min(beside, power_of_two(teams)))
         self.along = 1 if self.length <= SHORT else min(room, power_of_two(ceil_div(turns, 4)))
         slot = self.width * sum(value.dtype.itemsize for value in reduction.values)
@@ -82,45 +87,92 @@ class _Pass:
         long = not self.small and turns > WORTH_A_PASS * self.along
         spare = max([MOST_PARTS, *(array.size for array in loads(reduction.values))])
         self.splits = max(1, min(precise, spare // self.outputs), filling if long else 1)
+        if self.splits > 1 and self.blocks == 1:  # equal runs, if there are about as many
+            equal = divisors(turns, self.splits + self.splits // 4)
+            self.splits = next((n for n in equal if n >= self.splits), self.splits)
+        self.run = ceil_div(turns, self.splits) * self.depth  # the terms of a split
+        self.turns = ceil_div(self.run, self.along * self.depth)
+        self.terms = self.terms.shared_out("element" if self.splits == 1 else "term")
 
     def kernels(self) -> list[GpuKernel]:
-        reach, threads = self.outputs * self.length, self.target.threads
+        target, reach = self.target, self.outputs * self.length
         if self.along == self.splits == 1:
+            size = self.outputs, self.width
             with sweep(
-                self.name, self.target, self.outputs, self.width, small=self.small, reach=reach
+                self.name, target, *size, small=self.small, reach=reach, turns=self.turns
             ) as kernel:
                 totals = self._start(kernel)
-                self._accumulate(kernel, totals, "0")
+                self._accumulate(kernel, totals, "0", str(self.length))
                 store(kernel, self.formula, self.results, self.width, *totals)
             return [kernel]
+        if self.splits == 1:
+            kernel, teams = self._whole(self.blocks, self.across), self.outputs // self.width
+            usual = self._cost(self.blocks)
+            kernel.cutting = Cutting(teams, usual, self._cost, lambda n: self._whole(n, teams // n))
+            return [kernel]
+        shape = (self.splits, self.outputs)
+        parts = [result(shape, value.dtype) for value in self.reduction.values]
+        kernel = self._split(parts)
+        if self.blocks == 1 and self.splits * self.run == self.length:
+            usual = (self.turns + 1) * target.waves(self.splits)
+            kernel.cutting = Cutting(
+                self.splits,
+                usual,
+                lambda groups: usual if groups == self.splits else math.inf,
+                lambda _: self._split(parts),
+            )
+        return [kernel, *join_parts(target, self.reduction.kind, parts, self.formula)]
 
-        groups = self.blocks * self.splits
-        kernel = GpuKernel(
-            self.name, threads, groups, small=self.small and groups == 1, reach=reach
-        )
+    def _cost(self, groups: int) -> float:
+        return ceil_div(self.blocks, groups) * (self.turns + 1) * self.target.waves(groups)
+
+    def _begin(self, groups: int) -> GpuKernel:
+        small, reach = self.small and groups == 1, self.outputs * self.length
+        kernel = GpuKernel(self.name, self.target.threads, groups, small=small, reach=2 * reach)
         kernel.light = True
         member, team = f"lane / {self.across}", f"lane % {self.across}"
         if self.by_rows:
             member, team = f"lane % {self.along}", f"lane / {self.along}"
-        kernel.add(
-            f"const idx member = {member}, split = group / {self.blocks};",
-            f"const idx element = (group % {self.blocks} * {self.across} + {team}) * {self.width};",
-        )
-        totals = self._start(kernel)
-        with kernel.when(f"element < {self.outputs}"):
-            self._accumulate(kernel, totals, f"(split * {self.along} + member) * {self.depth}")
-        self._within_team(kernel, totals)
-        with kernel.when("member == 0", f"element < {self.outputs}"):
-            if self.splits == 1:
+        kernel.add(f"const idx member = {member}, team = {team};")
+        return kernel
+
+    def _whole(self, groups: int, teams: int) -> GpuKernel:
+        """Each group has so many `teams`' outputs, with all their terms."""
+        kernel = self._begin(groups)
+        with kernel.block(f"for (idx done = 0; done < {teams}; done += {self.across})"):
+            kernel.add(f"const idx element = (group * {teams} + done + team) * {self.width};")
+            present = f"done + team < {teams} && element < {self.outputs}"
+            totals = self._totals(kernel, present, "0", str(self.length))
+            with kernel.when("member == 0", present):
                 store(kernel, self.formula, self.results, self.width, *totals)
-            else:
-                shape = (self.splits, self.outputs)
-                parts = [result(shape, value.dtype) for value in self.reduction.values]
-                keep = [(part, core(part.dtype, number)) for number, part in enumerate(parts)]
-                store(kernel, keep, Space(shape, split=[0], element=[1]), self.width, *totals)
-        if self.splits == 1:
-            return [kernel]
-        return [kernel, *join_parts(self.target, self.reduction.kind, parts, self.formula)]
+            if teams > self.across and kernel.locals:
+                kernel.add("LOCAL_BARRIER;")
+        return kernel
+
+    def _split(self, parts: Sequence[Array]) -> GpuKernel:
+        """Each group has a run of the terms of some outputs, and leaves their totals in `parts`."""
+        kernel, run, length = self._begin(self.blocks * self.splits), self.run, self.length
+        kernel.add(
+            f"const idx split = group / {self.blocks}, begin = split * {run};",
+            f"const idx end = begin + {run} < {length} ? begin + {run} : {length};",
+            f"const idx element = (group % {self.blocks} * {self.across} + team) * {self.width};",
+        )
+        totals = self._totals(kernel, f"element < {self.outputs}", "begin", "end")
+        with kernel.when("member == 0", f"element < {self.outputs}"):
+            keep = [(part, core(part.dtype, number)) for number, part in enumerate(parts)]
+            store(kernel, keep, Space(parts[0].shape, split=[0], element=[1]), self.width, *totals)
+        return kernel
+
+    def _totals(self, kernel: GpuKernel, present: str, begin: str, end: str) -> list[Lanes]:
+        """Those of a team that is `present` are with its first member."""
+        totals = self._start(kernel)
+        with kernel.when(present):
+            self._accumulate(kernel, totals, f"{begin} + member * {self.depth}", end)
+        if self.target.shuffles and kernel.threads >= WARP:
+            self._by_shuffles(kernel, totals)
+        else:
+            self._through_local_memory(kernel, totals)
+        return totals
 
     def _start(self, kernel: GpuKernel) -> list[Lanes]:
         totals: list[Lanes] = []
@@ -134,23 +186,47 @@ class _Pass:
         dtype = self.reduction.values[number].dtype
         kernel.add(f"{total} = {call(_COMBINE[self.reduction.kind], dtype, total, term)};")
 
-    def _accumulate(self, kernel: GpuKernel, totals: Sequence[Lanes], start: str) -> None:
-        step, lanes = self.splits * self.along * self.depth, self.width * self.depth
-        loop = f"for (idx term = {start}; term < {self.length}; term += {step})"
+    def _accumulate(self, kernel: GpuKernel, totals: Sequence[Lanes], start: str, end: str) -> None:
+        step, lanes = self.along * self.depth, self.width * self.depth
+        loop = f"for (idx term = {start}; term < {end}; term += {step})"
         sums = [
             (name, value.dtype)
             for names, value in zip(totals, self.reduction.values, strict=True)
             for name in names
             if self.reduction.kind == "sum"
         ]
-        with summing_loop(kernel, loop, sums, ceil_div(self.length, step), self.depth):
+        with summing_loop(kernel, loop, sums, self.turns, self.depth):
             values = evaluate(kernel, self.reduction.values, self.terms, lanes)
             for number, (names, terms) in enumerate(zip(totals, values, strict=True)):
                 for lane, term in enumerate(terms):
                     self._combine(kernel, number, names[lane % self.width], term)
 
-    def _within_team(self, kernel: GpuKernel, totals: Sequence[Lanes]) -> None:
-        """Leave each team's totals with its first member, after a barrier or two."""
+    def _by_shuffles(self, kernel: GpuKernel, totals: Sequence[Lanes]) -> None:
+        """The members in one warp need no barrier. Only the first of each goes on from there."""
+        gap = 1 if self.by_rows else self.across
+        together = min(self.along, max(1, WARP // gap))
+        named_totals = [(number, total) for number, names in enumerate(totals) for total in names]
+        for power in reversed(range(together.bit_length() - 1)):
+            for number, total in named_totals:
+                kind = c_type(self.reduction.values[number].dtype)
+                other = kernel.let(kind, f"__shfl_down_sync(~0u, {total}, {gap << power})")
+                self._combine(kernel, number, total, other)
+        if (warps := self.along // together) == 1:
+            return
+        cells = [
+            (number, total, kernel.local(self.reduction.values[number].dtype, warps * self.across))
+            for number, total in named_totals
+        ]
+        with kernel.when(f"member % {together} == 0" if together > 1 else ""):
+            place = f"member / {together} * {self.across} + team"
+            kernel.add(*(f"{cell}[{place}] = {total};" for _, total, cell in cells))
+        kernel.add("LOCAL_BARRIER;")
+        with kernel.when("member == 0"), kernel.block(f"for (idx n = 1; n < {warps}; n++)"):
+            for number, total, cell in cells:
+                self._combine(kernel, number, total, f"{cell}[n * {self.across} + team]")
+
+    def _through_local_memory(self, kernel: GpuKernel, totals: Sequence[Lanes]) -> None:
+        """It takes a barrier or two."""
         if self.along == 1:
             return
         cells = [

@@ -1,5 +1,6 @@
 """Index arithmetic: from a thread's flat indices to its place in each broadcast array."""
 
+import copy
 import math
 from collections.abc import Iterable, Sequence
 
@@ -47,6 +48,7 @@ class Space:
 
     def __init__(self, shape: Shape, **axes: Sequence[int]) -> None:
         self._shape, self._axes = shape, axes
+        self._shared_out: Sequence[int] = ()
 
     @classmethod
     def flat(cls, shape: Shape, index: str) -> "Space":
@@ -58,6 +60,21 @@ class Space:
         """`row` covers the axes before `split`, and `column` the rest."""
         axes = range(len(shape))
         return cls(shape, row=axes[:split], column=axes[split:])
+
+    def shared_out(self, *indices: str) -> "Space":
+        """The same, for a kernel whose groups take equal runs of these indices, outermost first."""
+        space = copy.copy(self)
+        space._shared_out = [at for index in indices for at in self._axes[index]]
+        return space
+
+    def grain(self, array: Array) -> int:
+        """Into how many equal parts its storage falls, each touched by one such run alone."""
+        if not (joined := runs(*self._along(array, self._shared_out))):
+            return 1
+        length, step = joined[-1]
+        low, high = array.layout.span
+        apart = low >= 0 and high - (length - 1) * step < step
+        return length if apart and length * step == array.all_memory().size else 1
 
     def _along(self, array: Array, axes: Sequence[int]) -> tuple[list[int], list[int]]:
         steps = array.layout.broadcast(self._shape).strides

@@ -13,9 +13,9 @@ from .places import Places
 
 def gather_kernel(target: GpuTarget, table: Array, places: Places, formula: Formula) -> GpuKernel:
     """The elements of `table` at `places`, as the core of `formula`."""
-    space, count = Space.flat(places.domain, "element"), math.prod(places.domain)
-    lanes = _lanes(table, places, formula, space)
-    with sweep(named("gather", places.domain), target, count, lanes) as kernel:
+    space = Space.flat(places.domain, "element").shared_out("element")
+    count, lanes = math.prod(places.domain), _lanes(table, places, formula, space)
+    with sweep(named("gather", places.domain), target, count, lanes, turns=2) as kernel:
         sound(kernel, places, space)
         address = f"{kernel.pointer(table)} + {place_in(kernel, table, places, space)}"
         store(kernel, formula, space, lanes, read(kernel, address, table.dtype, lanes))

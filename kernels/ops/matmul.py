@@ -15,6 +15,7 @@ from mokosh.engine.graph.recording import Memory, emit, result
 from ..cpu import matmul as cpu
 from ..gpu import product as gpu
 from ..gpu.operands import Operand
+from ..gpu.untiled import is_narrow, untiled_kernels
 from ..ir.calculus import evaluate, fewest_rows, in_kind, zeros
 from ..ir.expr import common_kind, load
 from ..ir.formula import FormulaOp
@@ -73,10 +74,13 @@ class MatMul(FormulaOp):
         return cpu.matmul_kernels(target, self._product(), self.formula)
 
     def gpu_operands(self) -> tuple[Operand, Operand] | None:
-        return gpu.matmul_operands(self._product())
+        product = self._product()
+        return None if is_narrow(product) else gpu.matmul_operands(product)
 
     def gpu(self, target: GpuTarget) -> list[GpuKernel]:
-        return gpu.matmul_kernels(target, self._product(), self.formula)
+        product = self._product()
+        untiled = untiled_kernels(target, product, self.formula)
+        return untiled or gpu.matmul_kernels(target, product, self.formula)
 
     def onnx_cores(self, graph: OnnxGraph) -> list[str]:
         dtype, rank = self.operands[0].dtype, self.operands[0].ndim

@@ -1,4 +1,4 @@
-"""Run under Oclgrind by test_gpu_ops.py: `oclgrind_cases.py UNITS`, or `faulty NAME`.
+"""Run under Oclgrind by test_gpu_ops.py: `oclgrind_cases.py UNITS`, `chains` or `faulty NAME`.
 
 Oclgrind interprets, so this takes the table's lighter cases, and a small case for each way of
 cutting up work that only the heavy ones reach. It prints the kinds of kernel that ran.
@@ -8,6 +8,7 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+from chain_cases import BY_ROWS, CHAINS, IN_ONE_GROUP, checked, with_small_groups
 from op_cases import CASES, conv_case, matmul_case, reduce_case
 from support import assert_close, compute
 
@@ -49,11 +50,17 @@ def main(units, *args):
     assert "Oclgrind" in device.describe()
     if units == "faulty":
         return faulty(device, *args)
+    if units == "chains":
+        device.reuses_buffers = False
+        for case in [*CHAINS, *BY_ROWS, *IN_ONE_GROUP]:
+            print(*(launch.name for launch in checked(case, with_small_groups(device))[1]))
+        return None
     device.target, device.reuses_buffers = replace(device.target, units=int(units)), False
     kinds, calls = set(), device.calls
 
     def noting_kinds(routines):
-        kinds.update(stage.name.rpartition("_")[0] for x in routines for stage in x.stages)
+        names = (name for x in routines for y in x.stages for name in y.name.split("_then_"))
+        kinds.update(name.rpartition("_")[0] for name in names)
         return calls(routines)
 
     device.calls = noting_kinds

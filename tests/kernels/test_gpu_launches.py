@@ -11,11 +11,12 @@ from support import assert_close, compute
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, NumpyDevice, Plan, open_device
+from mokosh.engine.gpu.calls import Function
 from mokosh.engine.gpu.launches.merging import merge
 from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.workflow.composite import scheduler_of
 from mokosh.loaders import Dataset, FullBatchLoader
-from mokosh.units import BatchNorm, Conv2d, Dense, MaxPool, ReLU, Trainer
+from mokosh.units import SGD, BatchNorm, Conv2d, Dense, MaxPool, ReLU, Trainer
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -71,6 +72,44 @@ def test_sharing_launches_changes_no_bit_of_a_network(cuda_gpu):
 
     (bits, launches), (apart_bits, apart_launches) = train(True), train(False)
     assert bits == apart_bits and launches < 0.8 * apart_launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "mixed"])
+def test_small_products_share_a_launch_with_fewer_threads_than_it_has(precision, cuda_gpu):
+    def products(*factors):
+        found = [a @ b for a, b in zip(factors[::2], factors[1::2], strict=True)]
+        return [*found, ops.sum(found[0], 0)]
+
+    rng, device = np.random.default_rng(0), poisoned(cuda_gpu(precision=precision))
+    device.target, routines, calls = replace(device.target, units=132), [], device.calls
+    device.calls = lambda some: routines.extend(some) or calls(some)
+    shapes = [(20, 9), (9, 24), (30, 70), (70, 20), (40, 400), (400, 72)]
+    factors = [rng.integers(-4, 5, shape).astype("f4") for shape in shapes]
+    found = compute(products, *factors, device=device)
+    for at in range(3):
+        assert np.array_equal(found[at], factors[2 * at] @ factors[2 * at + 1])
+    assert np.array_equal(found[3], found[0].sum(0))
+    assert any(stage.threads < x.threads for x in routines for stage in x.stages)
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize("units", [132, 20])
+@pytest.mark.parametrize("precision", ["float32", "mixed"])
+def test_a_step_of_the_benchmarks_vgg_has_at_most_35_launches(precision, units, cuda_gpu):
+    def block(filters):
+        return [[Conv2d(filters, 3, padding=1), BatchNorm(), ReLU()] for _ in range(2)]
+
+    device = cuda_gpu(precision=precision, tune=False)
+    device.target, device._functions = replace(device.target, units=units), {}
+    device._compile = lambda routines: [Function(x.name, None, 1024) for x in routines]
+    x = np.random.default_rng(0).standard_normal((256, 28, 28, 1), np.float32)
+    loader = FullBatchLoader(Dataset.from_arrays(x, np.arange(256) % 10), 128, drop_last=True)
+    layers = [block(32), MaxPool(2), block(64), MaxPool(2), Dense(128), ReLU(), Dense(10)]
+    trainer = Trainer(loader, layers, solver=SGD(0.01, momentum=0.9), epochs=1)
+    trainer.prepare(backend=device, save=False)
+    plans = [block.plan for block in scheduler_of(trainer).blocks if block.plan]
+    assert 25 < max(len(plan.launches) for plan in plans) <= 35
 
 
 def to_tf32(x):

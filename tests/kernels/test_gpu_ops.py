@@ -16,6 +16,7 @@ from support import ROOT, assert_close, compute, first_on_path
 from mokosh.engine import Array, Graph, NumpyDevice, OpenCLDevice
 from mokosh.engine.gpu import cuda
 from mokosh.engine.gpu.cuda_compiler import Nvrtc, parameter_sizes
+from mokosh.engine.gpu.launches.chains import chained
 from mokosh.engine.gpu.launches.merging import merge
 from mokosh.engine.gpu.source import GpuTarget
 from mokosh.engine.graph.fusion import optimize
@@ -71,7 +72,7 @@ def routines(case, target):
     fused = optimize(graph.ops, {x.storage for x in outputs})
     if target.tensor_cores and not target.tf32:
         fused = in_bfloat16(fused, {x.storage for x in outputs})
-    return merge([kernel for op in fused for kernel in op.gpu(target)], target)
+    return merge(chained([x for op in fused for x in op.gpu(target)], target), target)
 
 
 @pytest.mark.slow
@@ -80,7 +81,7 @@ def routines(case, target):
 def test_nvrtc_compiles_every_kernel(architecture, part):
     pytest.importorskip("cuda.bindings")
     units = {75: 40, 80: 108, 90: 132}[architecture]
-    target = GpuTarget(units=units, local_bytes=48896, wide_launches=True)
+    target = GpuTarget(units=units, local_bytes=48896, wide_launches=True, shuffles=True)
     if architecture >= cuda.BFLOAT16_SINCE:
         target = replace(target, pipeline_bytes={80: 166912, 90: 232448}[architecture])
     found = [x for case in CASES[part::PARTS] for x in routines(case, target)]
@@ -176,6 +177,12 @@ def test_oclgrind_finds_nothing(units, limit):
         "attention attention_by_keys attention_by_queries"
     )
     assert set(kinds.split()) == set(everything.split())
+
+
+@pytest.mark.slow
+def test_oclgrind_finds_no_race_between_the_groups_of_a_chain_or_a_scan():
+    names, log = under_oclgrind("chains", flags=["--data-races", "--uniform-writes"])
+    assert log == "" and "_then_pool_" in names and "scan_4" in names
 
 
 @pytest.mark.slow

@@ -318,7 +318,10 @@ def test_while_loops_on_a_gpu(gpu):
 
 
 @pytest.mark.slow
-def test_a_long_scan_on_a_gpu_is_not_written_out(gpu):
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_long_scan_on_a_gpu_is_not_written_out(persistent, gpu, monkeypatch):
+    if not persistent:
+        monkeypatch.setattr("mokosh.engine.gpu.launches.persistent.MOST_TURNS", 100)
     x = Array(np.arange(5000))
     with Graph() as graph:
         found = scan(lambda total, x: (total + x, total), 0, x, reverse=True)

@@ -126,6 +126,10 @@ Dim threadIdx, blockIdx, blockDim, gridDim;
 unsigned char *stand_in_dynamic_shared() { return dynamic_shared + GUARD; }
 unsigned stand_in_thread() { return turn; }
 void stand_in_yield() { meet(in_warp[turn / WARP], std::min(WARP, block_size - turn / WARP * WARP)); }
+void stand_in_meet(unsigned mask) {
+  if (!(mask >> turn % WARP & 1)) complain(0, "a thread is not in its own mask"), abort();
+  meet(in_warp[turn / WARP], __builtin_popcount(mask));
+}
 void stand_in_barrier(unsigned number, unsigned count) {  // a count of 0 is the whole block
   if (number >= 16 || count % WARP) complain(0, "there is no such barrier"), abort();
   meet(at_barrier[number], count ? count : block_size);

@@ -4,6 +4,7 @@ extern "C" {
 extern Dim threadIdx, blockIdx, blockDim, gridDim;
 unsigned stand_in_thread();
 void stand_in_yield();  // until the rest of the warp has come too
+void stand_in_meet(unsigned mask);  // only those of `mask`
 void stand_in_barrier(unsigned number, unsigned count);
 void stand_in_pointer(const void *);
 unsigned char *stand_in_dynamic_shared();
@@ -18,7 +19,6 @@ typedef __SIZE_TYPE__ size_t;
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 #define __syncthreads() stand_in_barrier(0, 0)
-#define __syncwarp(...) stand_in_yield()
 #define __barrier_sync_count stand_in_barrier
 
 #define OVERLOAD(name) \
@@ -43,6 +43,7 @@ inline unsigned atomicMax(unsigned *p, unsigned x) { unsigned old = *p; *p = old
 inline unsigned atomicExch(unsigned *p, unsigned x) { unsigned old = *p; *p = x; return old; }
 inline unsigned atomicInc(unsigned *p, unsigned most) { unsigned old = *p; *p = old >= most ? 0 : old + 1; return old; }
 inline void __threadfence() {}
+inline void __syncwarp(unsigned mask = ~0u) { ~mask ? stand_in_meet(mask) : stand_in_yield(); }
 
 // Shuffles of a whole warp. A thread that asks for one beyond it gets its own value.
 template <class T> inline T from_lane(unsigned mask, T value, unsigned lane) {

@@ -1,7 +1,7 @@
 """Puts kernels together in one launch. On a GPU a launch costs more than small ones do.
 
-Small kernels run in turn, in one group. Where the target allows, light kernels that are independent
-also run side by side, and the group that ends last goes on with the small ones that wait for them.
+Small kernels run in turn, in one group. Where the target allows, kernels that are independent also
+run side by side, and the group that ends last goes on with the small ones that wait for them.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..source import GpuKernel, GpuTarget, Routine
+from ..source import WARP, GpuKernel, GpuTarget, Routine
 
 MOST_ARRAYS = 96  # OpenCL promises room for 128 pointers
 MOST_STAGES = 32  # compile time grows faster than the text
@@ -17,6 +17,7 @@ FURTHEST = 128  # launches that a kernel may move past, so that the search takes
 # A launch of many groups has, in each, the registers and local memory of its hungriest stage.
 MOST_WIDE_STAGES, MOST_WIDE_BYTES = 8, 32 * 1024
 MOST_COUNTED = 16  # groups for each compute unit: each pays for a fence and an atomic
+RESIDENT_THREADS, RESIDENT_BYTES = 512, 96 * 1024  # that a unit holds at once, even of a product
 LONGEST_WAIT = 8  # launches by which one may be put off, while it keeps its operands in memory
 
 
@@ -44,17 +45,34 @@ class _Run:
     def fits(self, target: GpuTarget) -> bool:
         kernels, stages, local_bytes = self.kernels, MOST_STAGES, target.local_bytes
         if self.branches:
-            if not all(kernel.light and kernel.threads == target.threads for kernel in kernels):
+            if all(kernel.light for kernel in kernels):
+                local_bytes = min(local_bytes, MOST_WIDE_BYTES)
+            elif not self._suits_heavy_kernels(target):
                 return False
             if self.tail and sum(x.groups for x in self.branches) > MOST_COUNTED * target.units:
                 return False
-            stages, local_bytes = MOST_WIDE_STAGES, min(local_bytes, MOST_WIDE_BYTES)
+            stages = MOST_WIDE_STAGES
         return (
             len(kernels) <= stages
             and len({storage for kernel in kernels for storage in kernel.arrays}) <= MOST_ARRAYS
             and sum(kernel.local_bytes for kernel in self.tail) <= local_bytes
             and all(kernel.local_bytes <= local_bytes for kernel in self.branches)
         )
+
+    def _suits_heavy_kernels(self, target: GpuTarget) -> bool:
+        """Every group gets the threads, registers and local memory of the hungriest. That costs
+        nothing if they are alike, or so few that the GPU holds them all at once."""
+        threads, sizes = {x.threads for x in self.kernels}, [x.local_bytes for x in self.kernels]
+        if any(x.dynamic_bytes or (x.threads > WARP and x.threads % WARP) for x in self.kernels):
+            return False
+        if any(kernel.threads < max(threads) for kernel in self.tail):
+            return False
+        all_heavy = not any(kernel.light for kernel in self.kernels)
+        if all_heavy and len(threads) == 1 and 2 * min(sizes) >= max(sizes):
+            return True
+        groups = sum(kernel.groups for kernel in self.branches)
+        resident = min(RESIDENT_THREADS / max(WARP, *threads), RESIDENT_BYTES / max(1, *sizes))
+        return groups <= int(resident) * target.units
 
 
 def merge(kernels: Sequence[GpuKernel], target: GpuTarget) -> list[Routine]:
