@@ -10,23 +10,14 @@ def layers():
 
 
 def in_jax(rng, scanned=False):
-    """Time comes first, and the inputs' product is done ahead for all the steps."""
-    import jax
-    import jax.numpy as jnp
+    from .sequences_in_jax import gru
 
     def uniform(*shape):
         return rng.uniform(-1, 1, shape) / WIDTH**0.5
 
     def network(params, x):
         (by_x, x_bias), (by_h, h_bias), (weights, bias) = params
-
-        def step(h, ahead):
-            of_x, of_h = jnp.split(ahead, 3, axis=1), jnp.split(h @ by_h + h_bias, 3, axis=1)
-            reset, keep = jax.nn.sigmoid(of_x[0] + of_h[0]), jax.nn.sigmoid(of_x[1] + of_h[1])
-            new = jnp.tanh(of_x[2] + reset * of_h[2])
-            return new + keep * (h - new), None
-
-        last, _ = jax.lax.scan(step, jnp.zeros((len(x), WIDTH)), x.swapaxes(0, 1) @ by_x + x_bias)
+        last = gru((by_x, by_h, (x_bias, h_bias)), x.swapaxes(0, 1), every_step=False)
         return last @ weights + bias
 
     shapes = (FEATURES, 3 * WIDTH), (WIDTH, 3 * WIDTH), (WIDTH, CLASSES)

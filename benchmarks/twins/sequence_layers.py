@@ -50,52 +50,11 @@ def new_in_jax(rng, layer, width):
 
 
 def in_jax(layer, params, x):
-    """As in gpt.py, gru.py and lstm.py: products are flat, and done ahead of a scan."""
+    from .sequences_in_jax import block, gru, lstm
+
     kind, size = layer
     if kind == "linear":
         return x @ params[0] + params[1]
-    return _block(size, params, x) if kind == "block" else _recurrent(kind, params, x)
-
-
-def _block(heads, params, x):
-    import jax
-    import jax.numpy as jnp
-
-    def norm(x, scale):
-        centred = x - x.mean(-1, keepdims=True)
-        return centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * scale
-
-    (_, steps, width), (scales, qkv, out, up, down) = x.shape, params
-    x = x.reshape(-1, width)
-    joined = (norm(x, scales[0]) @ qkv).reshape(-1, steps, 3, heads, width // heads)
-    q, k, v = joined.transpose(2, 0, 3, 1, 4)
-    scores = q @ k.swapaxes(-1, -2) * (width // heads) ** -0.5
-    weights = jax.nn.softmax(jnp.where(np.tri(steps, dtype=bool), scores, -jnp.inf))
-    x = x + (weights @ v).swapaxes(1, 2).reshape(-1, width) @ out
-    x = x + jax.nn.gelu(norm(x, scales[1]) @ up, approximate=False) @ down
-    return x.reshape(-1, steps, width)
-
-
-def _recurrent(kind, params, x):
-    import jax
-    import jax.numpy as jnp
-    from jax.nn import sigmoid
-
-    by_x, by_h, (x_bias, h_bias) = params
-
-    def gru(h, ahead):
-        of_x, of_h = jnp.split(ahead, 3, axis=1), jnp.split(h @ by_h + h_bias, 3, axis=1)
-        new = jnp.tanh(of_x[2] + sigmoid(of_x[0] + of_h[0]) * of_h[2])
-        h = new + sigmoid(of_x[1] + of_h[1]) * (h - new)
-        return h, h
-
-    def lstm(state, ahead):
-        enter, forget, new, leave = jnp.split(ahead + state[0] @ by_h, 4, axis=1)
-        c = sigmoid(forget) * state[1] + sigmoid(enter) * jnp.tanh(new)
-        h = sigmoid(leave) * jnp.tanh(c)
-        return (h, c), h
-
-    zeros, ahead = jnp.zeros((len(x), len(by_h)), x.dtype), x.swapaxes(0, 1) @ by_x + x_bias
-    if kind == "gru":
-        return jax.lax.scan(gru, zeros, ahead)[1].swapaxes(0, 1)
-    return jax.lax.scan(lstm, (zeros, zeros), ahead + h_bias)[1].swapaxes(0, 1)
+    if kind == "block":
+        return block(params, x.reshape(-1, x.shape[2]), x.shape[1], size).reshape(x.shape)
+    return (gru if kind == "gru" else lstm)(params, x.swapaxes(0, 1)).swapaxes(0, 1)
