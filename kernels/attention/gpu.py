@@ -5,19 +5,16 @@ threads form a square, in which each has a few rows by a few columns in register
 take two kernels, one that owns queries and one that owns keys, so no sum needs an atomic.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mokosh.engine import Array
-from mokosh.engine.gpu.source import GpuKernel, GpuTarget, c_type
+from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.integers import ceil_div
 
-from ..gpu.pointwise import evaluate, literal, named
-from ..gpu.space import Space
-from ..ir.expr import core
-from ..ops.random import PLACE_STEP, mix
-from .problem import UINT32, Gradients, Problem
+from ..gpu.pointwise import literal
+from .gpu_walk import Walk, lengths
+from .problem import Gradients, Problem
 
 MOST_SIDE = 16  # threads
 MOST_SUMS = 64  # that a thread keeps, unless it has only one row
@@ -63,10 +60,8 @@ def forward_kernel(
         k.add(f"const {real} inverse = sum == 0 ? 0 : 1 / sum;")
         tiles.store_row(0, output, "inverse")
         if statistics is not None:
-            with k.when("x == 0", f"query < {problem.queries}"):
-                to, place = k.pointer(statistics, write=True), tiles.statistic
-                k.add(f"{to}[{place}] = peak[r] == {tiles.hidden} ? 0 : peak[r];")
-                k.add(f"{to}[{place} + {statistics.size // 2}] = inverse;")
+            with k.when("x == 0"):
+                tiles.store_statistics(statistics, "peak[r]", "inverse")
     return k
 
 
@@ -104,7 +99,7 @@ def _backward(
     return k
 
 
-class _Tiles:
+class _Tiles(Walk):
     """Thread (y, x) has the rows y + r * side of a tile, and the columns x + c * side.
 
     Each of `results` has its sums in registers: "sums0", "sums1". A step that uses local memory
@@ -120,11 +115,8 @@ class _Tiles:
         *,
         owns_keys: bool,
     ) -> None:
-        self.problem, self.owns_keys, dtype = problem, owns_keys, problem.q.dtype
-        self.real, self.hidden = c_type(dtype), literal(-math.inf, dtype)
         self.side = side = min(MOST_SIDE, 1 << (target.threads.bit_length() - 1) // 2)
-        owned = problem.keys if owns_keys else problem.queries
-        walked = problem.queries if owns_keys else problem.keys
+        dtype = problem.q.dtype
 
         def fits(each: int) -> bool:
             size = each * side
@@ -132,23 +124,16 @@ class _Tiles:
             return room <= target.local_bytes and each * sum(map(self.chunks, results)) <= MOST_SUMS
 
         most = next((each for each in (4, 2) if fits(each)), 1)
-        self.down, self.across = (min(most, ceil_div(n, side)) for n in (owned, walked))
-        self.height, self.width = self.down * side, self.across * side
-        tiles = ceil_div(owned, self.height)
-        self.k = k = GpuKernel(named(name, problem.shape), side * side, problem.matrices * tiles)
+        self.down, self.across = (min(most, ceil_div(n, side)) for n in lengths(problem, owns_keys))
+        tile = self.down * side, self.across * side
+        super().__init__(name, problem, side * side, tile, owns_keys=owns_keys)
+        k = self.k
         self._own = k.local(dtype, self.height * (side + 1))
         self._other = k.local(dtype, self.width * (side + 1))
         self._weights = k.local(dtype, self.height * (self.width + 1))
         self.weight = f"{self._weights}[(y + r * {side}) * {self.width + 1} + x + c * {side}]"
-        self.statistic = f"matrix * {problem.queries} + query"
-        offset = "0" if problem.offset is None else f"{self._at(problem.offset)}[0]"
-        # Under a causal mask, the last queries have the most to do, so they start first.
-        tile = f"group % {tiles}" if owns_keys else f"({tiles - 1} - group % {tiles})"
-        k.add(
-            f"const idx y = lane / {side}, x = lane % {side}, matrix = group / {tiles};",
-            f"const idx top = {tile} * {self.height};",
-            f"const i64 offset = {offset};",
-        )
+        k.add(f"const idx y = lane / {side}, x = lane % {side};")
+        self.bounds()
         for number, array in enumerate(results):
             self.declare(f"sums{number}", self.chunks(array))
 
@@ -162,19 +147,6 @@ class _Tiles:
         with k.unrolled("r", self.down), k.unrolled("c", columns or 1):
             k.add(f"{name}[r]{index} = {first};")
 
-    def _at(self, array: Array, write: bool = False) -> str:
-        return f"({self.k.pointer(array, write=write)} + {array.layout.offset})"
-
-    def start(self, array: Array, *, write: bool = False) -> str:
-        """The address of this group's matrix."""
-        stack, terms = self.problem.stack, []
-        for at, length in enumerate(stack):
-            if stride := array.layout.strides[at]:
-                terms.append(
-                    f" + (i64)(matrix / {math.prod(stack[at + 1 :])} % {length}) * {stride}"
-                )
-        return f"({self._at(array, write)}{''.join(terms)})"
-
     def shared_by_row(self, place: str) -> str:
         """A place in local memory for each of the threads that share row r."""
         return f"{self._own}[(y + r * {self.side}) * {self.side + 1} + {place}]"
@@ -182,31 +154,13 @@ class _Tiles:
     @contextmanager
     def rows(self) -> Iterator[None]:
         with self.k.unrolled("r", self.down):
-            self.k.add(
-                f"const idx {'key' if self.owns_keys else 'query'} = top + y + r * {self.side};"
-            )
+            self.k.add(f"const idx {self.own} = top + y + r * {self.side};")
             yield
 
     @contextmanager
     def columns(self) -> Iterator[None]:
         with self.k.unrolled("c", self.across):
-            self.k.add(
-                f"const idx {'query' if self.owns_keys else 'key'} = left + x + c * {self.side};"
-            )
-            yield
-
-    @contextmanager
-    def walk(self) -> Iterator[None]:
-        """The tiles that a causal mask does not hide. Each begins at `left`; all end by `stop`."""
-        problem = self.problem
-        first, stop = "0", str(problem.queries if self.owns_keys else problem.keys)
-        if problem.causal and self.owns_keys:
-            first = _clamped("(i64)top - offset", problem.queries)
-        elif problem.causal:
-            last = _clamped(f"(i64)top + {self.height}", problem.queries)
-            stop = _clamped(f"{self.k.let('i64', last)} + offset", problem.keys)
-        self.k.add(f"const idx stop = {stop};")
-        with self.k.block(f"for (idx left = {first}; left < stop; left += {self.width})"):
+            self.k.add(f"const idx {self.other} = left + x + c * {self.side};")
             yield
 
     def _load(self, array: Array, column: str, *, own: bool) -> None:
@@ -233,28 +187,10 @@ class _Tiles:
 
     def scores(self) -> None:
         """Declare "score", which is minus infinity where it is hidden or past an end."""
-        k, problem = self.k, self.problem
-        self.dots("score", problem.q, problem.k)
-        seen = f"query < {problem.queries} && key < {problem.keys}"
-        seen += " && (i64)key <= (i64)query + offset" if problem.causal else ""
-        value = f"score[r][c] * {literal(problem.scale, problem.q.dtype)}"
-        if problem.bias is not None:
-            down, across = problem.bias.layout.strides[-2:]
-            value += f" + {self.start(problem.bias)}[key * {down} + query * {across}]"
+        self.dots("score", self.problem.q, self.problem.k)
+        value = self.scaled("score[r][c]")
         with self.rows(), self.columns():
-            k.add(f"score[r][c] = {seen} ? {value} : {self.hidden};")
-
-    def kept(self) -> str:
-        """The factor that dropout gives the weight of `query` and `key`."""
-        k, problem = self.k, self.problem
-        if problem.seeds is None:
-            return "1"
-        each = problem.matrices_a_seed
-        place = f"(u32)((matrix % {each} * {problem.queries} + query) * {problem.keys} + key)"
-        bits = k.let("u32", f"{self._at(problem.seeds)}[matrix / {each}] + {place} * {PLACE_STEP}U")
-        ((hashed,),) = evaluate(k, [mix(core(UINT32))], Space.flat((1,), "0"), 1, [[bits]])
-        factor = literal(1 / (1 - problem.dropout), problem.q.dtype)
-        return k.let(self.real, f"{hashed} >> 8 >= {problem.least_kept}U ? {factor} : 0")
+            self.k.add(f"score[r][c] = {self.seen()} ? {value} : {self.hidden};")
 
     def add_weighted(self, number: int, array: Array) -> None:
         """Add the other tile's rows of `array`, times the weights in local memory, to some sums."""
@@ -272,13 +208,9 @@ class _Tiles:
             k.add("LOCAL_BARRIER;")
 
     def store_row(self, number: int, array: Array, factor: str) -> None:
-        k, row = self.k, "key" if self.owns_keys else "query"
+        k, row = self.k, self.own
         with k.unrolled("c", self.chunks(array)):
             k.add(f"const idx column = x + c * {self.side};")
             with k.when(f"{row} < {array.shape[-2]}", f"column < {array.shape[-1]}"):
                 place = f"(i64){row} * {array.layout.strides[-2]} + column"
                 k.add(f"{self.start(array, write=True)}[{place}] = sums{number}[r][c] * {factor};")
-
-
-def _clamped(value: str, most: int) -> str:
-    return f"({value} < 0 ? 0 : {value} > {most} ? {most} : {value})"

@@ -14,7 +14,7 @@ from mokosh.engine.memory.storage import Storage
 
 from ..ir.onnx import OnnxGraph
 from ..ir.signature import Signature
-from . import cpu_step, gpu
+from . import cpu_step, gpu, gpu_mixed
 from . import problem as reference
 from .cpu_backward import backward_kernels
 from .cpu_forward import forward_kernel
@@ -51,7 +51,8 @@ class Attention(Op):
         return [forward_kernel(target, self.problem, self.output, self.statistics)]
 
     def gpu(self, target: GpuTarget) -> list[GpuKernel]:
-        return [gpu.forward_kernel(target, self.problem, self.output, self.statistics)]
+        write = gpu_mixed.forward_kernel if _is_mixed(target, self.problem) else gpu.forward_kernel
+        return [write(target, self.problem, self.output, self.statistics)]
 
     def onnx(self, graph: OnnxGraph) -> None:
         problem = self.problem
@@ -60,6 +61,10 @@ class Attention(Op):
         whole = graph.exact and len(problem.stack) in (1, 2)
         values = (_as_one_node if whole else _as_products)(graph, problem)
         graph.store(self.output, values)
+
+
+def _is_mixed(target: GpuTarget, problem: Problem) -> bool:
+    return target.tensor_cores and not target.tf32 and gpu_mixed.suits(problem)
 
 
 def _as_one_node(graph: OnnxGraph, problem: Problem) -> str:
@@ -118,4 +123,6 @@ class AttentionGradients(Op):
         return backward_kernels(target, self.problem, self.gradients)
 
     def gpu(self, target: GpuTarget) -> list[GpuKernel]:
+        if _is_mixed(target, self.problem):
+            return gpu_mixed.backward_kernels(target, self.problem, self.gradients)
         return gpu.backward_kernels(target, self.problem, self.gradients)

@@ -13,14 +13,18 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from mokosh.engine import Array
 from mokosh.engine.graph.recording import Op, storages
 from mokosh.engine.memory.storage import Storage
 
+from ..attention import gpu_mixed
+from ..attention.ops import Attention, AttentionGradients
+from ..attention.problem import Gradients
 from ..gpu.bfloat16 import bfloat16_result
+from ..gpu.operands import Operand
 from ..gpu.product import suits_tensor_cores
 from ..ir.expr import Expr, load, loads, nodes, substitute
 from ..ir.formula import FormulaOp
@@ -41,10 +45,12 @@ _PRODUCTS = MatMul, AnyConv, AnyConvByInput, AnyConvByWeights
 _WINDOWS = MaxPool, SumPool, Unpool, Depthwise, DepthwiseByInput, DepthwiseByWeights
 _FORMULAS = Map, Reduce, Join, Take, Transpose, *_PRODUCTS, *_WINDOWS
 
+_Move = Callable[[Array], Array]
+
 
 class _Output(NamedTuple):
-    """`sources` are the arrays of about its size that it is made of. `rounded` says that tensor
-    cores had a part in it too, and `precise` that other arithmetic than elementwise did."""
+    """`sources` are the arrays of about its size that it is made of. `rounded` says that it comes
+    from tensor cores, and `precise` that it is a sum, or the like, which must stay float32."""
 
     array: Array
     sources: set[Storage]
@@ -54,11 +60,12 @@ class _Output(NamedTuple):
 
 @dataclass
 class _Uses:
-    """Those of an op's arrays that its kernels can take in bfloat16.
+    """Which of an op's arrays its kernels can take in bfloat16.
 
     Attributes:
         factors: What it rounds to bfloat16 itself. It gains by a copy of those in `hot`.
         inputs: What else it reads. Of that, `compared` must be exact.
+        refused: All that it needs in its own type.
     """
 
     factors: list[Array] = field(default_factory=list)
@@ -122,31 +129,47 @@ def _chosen(ops: Sequence[Op], uses: Sequence[_Uses], alive: Collection[Storage]
 
 
 def _uses(op: Op) -> _Uses:
-    if not isinstance(op, _FORMULAS):
-        return _Uses(refused=[*op.reads, *op.writes])
+    if isinstance(op, Attention | AttentionGradients) and gpu_mixed.suits(op.problem):
+        return _uses_of_attention(op)
+    if isinstance(op, _FORMULAS):
+        return _uses_of_formula(op)
+    return _Uses(refused=[*op.reads, *op.writes])
+
+
+def _uses_of_attention(op: Attention | AttentionGradients) -> _Uses:
+    problem = op.problem
+    factors = [problem.q, problem.k, problem.v]
+    if isinstance(op, Attention):
+        results = [op.output]
+    else:
+        results = [op.gradients.by_q, op.gradients.by_k, op.gradients.by_v]
+        factors.append(op.gradients.by_output)
+    taken = {*factors, *results}
+    large = problem.scores * problem.width >= LEAST_WORK
+    return _Uses(
+        factors=factors,
+        hot=factors if large and problem.queries >= LEAST_FETCHES * GROUP_WIDTH else [],
+        outputs=[_Output(array, set(), rounded=True) for array in results],
+        refused=[array for array in (*op.reads, *op.writes) if array not in taken],
+    )
+
+
+def _uses_of_formula(op: FormulaOp) -> _Uses:
     values = [value for _, value in op.formula]
     use = _Uses(inputs=loads(values), compared=_compared(values))
-    of_core, on_tensor_cores = set[Storage](), False
+    core = _Output(op.writes[0], set(), precise=True)
     if isinstance(op, Reduce):
         use.inputs += op.operands
         extreme = op.reduction.kind in ("max", "min")
         use.compared += op.operands if extreme else _compared(op.reduction.values)
     elif isinstance(op, _WINDOWS):
-        batches = [x for at, x in enumerate(op.operands) if at != op.weights_at]
         use.inputs += op.operands
-        if not op.by_weights:
-            of_core = {array.storage for array in batches if array.dtype.kind == "f"}
+        batches = [x for at, x in enumerate(op.operands) if at != op.weights_at]
+        floats = {array.storage for array in batches if array.dtype.kind == "f"}
+        core = _Output(core.array, floats, precise=op.by_weights)
     elif isinstance(op, _PRODUCTS) and (pair := op.gpu_operands()) and suits_tensor_cores(*pair):
-        work, on_tensor_cores = math.prod(op.shape) * pair[0].depth, True
-        for operand, other in (pair, pair[::-1]):
-            array = operand.array
-            if operand.run % 2:  # `cp.async` takes no less than four bytes
-                use.refused.append(array)
-                continue
-            use.factors.append(array)
-            fetches = work / min(other.outer, GROUP_WIDTH) / array.size
-            if work >= LEAST_WORK and fetches >= LEAST_FETCHES:
-                use.hot.append(array)
+        _add_factors(use, pair, math.prod(op.shape) * pair[0].depth)
+        core = _Output(core.array, set(), rounded=True)
     else:
         use.refused += op.operands
 
@@ -154,14 +177,24 @@ def _uses(op: Op) -> _Uses:
         leaves = _leaves(value)
         arrays = [leaf.value for leaf in leaves if leaf.function == "load"]
         sources = {x.storage for x in arrays if x.layout.unbroadcast().size >= target.size}
-        cored = any(leaf.function == "core" for leaf in leaves)
-        rounded, precise = cored and on_tensor_cores, cored and not (on_tensor_cores or of_core)
-        use.outputs.append(
-            _Output(target, sources | of_core if cored else sources, rounded, precise)
-        )
+        if any(leaf.function == "core" for leaf in leaves):
+            use.outputs.append(core._replace(array=target, sources=sources | core.sources))
+        else:
+            use.outputs.append(_Output(target, sources))
         if not target.whole:
             use.refused.append(target)
     return use
+
+
+def _add_factors(use: _Uses, pair: tuple[Operand, Operand], work: int) -> None:
+    for operand, other in (pair, pair[::-1]):
+        if operand.run % 2:  # `cp.async` takes no less than four bytes
+            use.refused.append(operand.array)
+            continue
+        use.factors.append(operand.array)
+        fetches = work / min(other.outer, GROUP_WIDTH) / operand.array.size
+        if work >= LEAST_WORK and fetches >= LEAST_FETCHES:
+            use.hot.append(operand.array)
 
 
 def _leaves(value: Expr) -> list[Expr]:
@@ -187,7 +220,7 @@ def _compared(values: Iterable[Expr]) -> list[Array]:
     return loads(tests)
 
 
-def _mover(half_of: Callable[[Storage], Array | None]) -> Callable[[Array], Array]:
+def _mover(half_of: Callable[[Storage], Array | None]) -> _Move:
     """A function that gives an array's place in its storage's half, if there is one."""
     moved: dict[Array, Array] = {}
 
@@ -198,15 +231,34 @@ def _mover(half_of: Callable[[Storage], Array | None]) -> Callable[[Array], Arra
     return move
 
 
-def _rewritten(op: Op, stored: Callable[[Array], Array], copied: Callable[[Array], Array]) -> Op:
+def _rewritten(op: Op, stored: _Move, copied: _Move) -> Op:
+    def factor(array: Array) -> Array:
+        return stored(copied(array))
+
+    if isinstance(op, FormulaOp):
+        return _rewritten_formula(op, stored, factor)
+    assert isinstance(op, Attention | AttentionGradients)
+    old = op.problem
+    problem = replace(old, q=factor(old.q), k=factor(old.k), v=factor(old.v))
+    if isinstance(op, Attention):
+        new: Op = Attention(problem, stored(op.output), op.statistics)
+    else:
+        was = op.gradients
+        results = map(stored, (was.by_q, was.by_k, was.by_v))
+        gradients = Gradients(factor(was.by_output), was.statistics, was.dots, *results)
+        new = AttentionGradients(problem, gradients)
+    new.owner, new.origin = op.owner, op.origin
+    return new
+
+
+def _rewritten_formula(op: FormulaOp, stored: _Move, operand: _Move) -> Op:
     def widened(array: Array) -> Expr | None:
         return None if stored(array) is array else Expr("load", [], FLOAT32, stored(array))
 
-    assert isinstance(op, FormulaOp)
     values = substitute([value for _, value in op.formula], widened)
     formula = list(zip(map(stored, op.writes), values, strict=True))
     if isinstance(op, Reduce):
         return op.with_values(substitute(op.reduction.values, widened)).with_formula(formula)
     moved = copy.copy(op)
-    moved.operands = [stored(copied(x)) for x in op.operands]
+    moved.operands = list(map(operand, op.operands))
     return moved.with_formula(formula)

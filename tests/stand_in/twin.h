@@ -69,6 +69,11 @@ inline unsigned pack_bf16(float low, float high) {
   return rounded(low) | rounded(high) << 16;
 }
 
+inline float fast_exp(float x) {
+  float power = exp2(x * 1.44269504f);
+  return power < __FLT_MIN__ ? 0 : power;
+}
+
 template <bool transposed> inline void ldmatrix_x4(unsigned *r, const unsigned short *row) {
   static const unsigned short *rows[1024];
   if ((size_t)row % 16) __builtin_trap();
