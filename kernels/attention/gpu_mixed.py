@@ -17,6 +17,7 @@ from mokosh.engine.gpu.source import GpuKernel, GpuTarget
 from mokosh.engine.integers import ceil_div, round_up
 
 from ..gpu.bfloat16 import is_bfloat16, value_type
+from ..gpu.operands import most_lanes
 from ..gpu.pointwise import fetch, literal, put, write_rounded
 from ..gpu.product import THINNEST
 from ..gpu.space import WIDEST
@@ -162,7 +163,7 @@ class _Tiles(Walk):
         """Begin to fill the tiles, from the row `first`, with zeros past the ends."""
         k, rows = self.k, self.height if turn is None else self.width
         for number, array in enumerate(self._own if turn is None else self._others):
-            lanes = _lanes(array, 2 * WIDEST if is_bfloat16(array) else WIDEST)
+            lanes = _lanes(array, most_lanes(array.itemsize))
             across = 16 * _blocks(array) // lanes
             with self._shared_out(rows * across):
                 k.add(f"const idx line = at / {across}, column = at % {across} * {lanes};")

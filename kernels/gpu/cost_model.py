@@ -6,11 +6,14 @@ order, so a result never depends on a measurement.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mokosh.engine.integers import ceil_div, power_of_two, round_up
+
+from .operands import most_lanes
 
 VARIANTS = 4  # each costs a compilation at the first run
 LONGEST_RUN = 4096  # products added one after another, for float32's sake
@@ -25,11 +28,12 @@ _BYTES_A_CYCLE, _TENSOR_LANES, _LATENCY, _LAUNCH = 32, 1024, 500, 3500
 
 
 class Factor(NamedTuple):
-    """How an operand lies in memory. `fetch` is the instructions that it takes for one element."""
+    """How an operand lies in memory. The other fields are those of its `Operand`."""
 
     itemsize: int
     along_depth: bool
-    fetch: float
+    run: int
+    arithmetic: int
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,12 @@ class Tile:
 def best_tiles(problem: Problem) -> list[Tile]:
     """A few tiles that all sum in the same order, the most promising first."""
     ranked = sorted(_tiles(problem), key=lambda tile: _cycles(problem, tile))
+    if problem.tensor_cores and not problem.tf32:
+        # Whether an operand is stored rounded may depend on where it comes from. The bits must not.
+        first, second = (factor._replace(itemsize=2) for factor in problem.factors)
+        if (first, second) != problem.factors:
+            chunk = best_tiles(replace(problem, factors=(first, second)))[0].chunk
+            ranked = [tile for tile in ranked if tile.chunk == chunk]
     best, shapes = ranked[0], dict[tuple[int, ...], Tile]()
     for tile in ranked:
         like = (tile.slices, tile.chunk) == (best.slices, best.chunk)
@@ -144,7 +154,7 @@ def _tiles(problem: Problem) -> Iterator[Tile]:
     counts = [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512]
     counts.append(ceil_div(problem.depth, LONGEST_RUN))
     chunks = sorted({round_up(ceil_div(problem.depth, count), GRAIN) for count in counts})
-    room = problem.pipeline_bytes if problem.tensor_cores else problem.local_bytes
+    room = max(problem.local_bytes, problem.pipeline_bytes if problem.tensor_cores else 0)
     for shape in _tensor_shapes(problem) if problem.tensor_cores else _shapes(problem):
         tile = Tile(*shape, GRAIN)
         if problem.tensor_cores:  # more than the fewest stages only if two groups still fit
@@ -197,6 +207,12 @@ def _tensor_shapes(problem: Problem) -> Iterator[Geometry]:
                     yield rows, columns, depth, down, across, 1, threads
 
 
+def _fetch(problem: Problem, factor: Factor) -> float:
+    """The instructions for one element. Plain tiles transpose what lies along the depth."""
+    lanes = math.gcd(most_lanes(factor.itemsize), factor.run)
+    return (factor.arithmetic + 2) / lanes + int(factor.along_depth and not problem.tensor_cores)
+
+
 def _cycles(problem: Problem, tile: Tile) -> float:
     splits = ceil_div(problem.depth, tile.chunk)
     groups = ceil_div(problem.rows, tile.rows) * ceil_div(problem.columns, tile.columns) * splits
@@ -206,7 +222,7 @@ def _cycles(problem: Problem, tile: Tile) -> float:
     idle = max(1, 32 / tile.threads)  # a group smaller than a warp still takes a whole one
 
     a, b = problem.factors
-    fetches = tile.depth * (tile.rows * a.fetch + tile.columns * b.fetch)
+    fetches = tile.depth * (tile.rows * _fetch(problem, a) + tile.columns * _fetch(problem, b))
     if problem.tensor_cores:
         multiplying = area * tile.depth / _TENSOR_LANES * (2 if problem.tf32 else 1)
         # A warp reads its operands once, and local memory gives 128 bytes a cycle.

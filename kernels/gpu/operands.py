@@ -9,13 +9,17 @@ from mokosh.engine.graph.array import Shape
 
 from ..ir.window import Window
 from ..products.geometry import pitch, stack_strides
-from .bfloat16 import is_bfloat16
 from .places import corner, digits, flat, from_corner, off_padding, seen_from, under
 from .space import WIDEST
 from .space import offset as offset_of
 
 Address = tuple[str, Sequence[str]]
 """An element's offset, and the conditions without which it is zero."""
+
+
+def most_lanes(itemsize: int) -> int:
+    """The elements in the widest load. Eight of bfloat16 are as wide as four floats."""
+    return 2 * WIDEST if itemsize == 2 else WIDEST
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Operand:
     @property
     def lanes(self) -> int:
         """The elements in one load."""
-        return math.gcd(2 * WIDEST if is_bfloat16(self.array) else WIDEST, self.run)
+        return math.gcd(most_lanes(self.array.itemsize), self.run)
 
     def transposed(self) -> "Operand":
         """The same memory, with outer and depth exchanged."""

@@ -66,15 +66,7 @@ def product_kernels(
     """
     lengths = [formula[0][0].shape[at] for at in stack]
     mixed, sizes = target.tensor_cores and suits_tensor_cores(a, b), (a.outer, b.outer, a.depth)
-    first, second = (
-        # Plain tiles transpose what lies along the depth, an element at a time.
-        Factor(
-            x.array.itemsize,
-            x.along_depth,
-            (x.arithmetic + 2) / x.lanes + int(x.along_depth and not mixed),
-        )
-        for x in (a, b)
-    )
+    first, second = (Factor(x.array.itemsize, x.along_depth, x.run, x.arithmetic) for x in (a, b))
     limits = target.threads, target.units, target.local_bytes, target.pipeline_bytes
     itemsize, matrices = value_type(a.array).itemsize, math.prod(lengths)
     problem = Problem(

@@ -11,7 +11,8 @@ from support import assert_close, compute
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, NumpyDevice, Plan, gradients
-from mokosh.engine.gpu.source import Routine
+from mokosh.engine.gpu.source import GpuTarget, Routine
+from mokosh.engine.graph.fusion import optimize
 from mokosh.kernels.gpu.bfloat16 import is_bfloat16
 from mokosh.kernels.rewrites import bfloat16 as planner
 from mokosh.loaders import Dataset, FullBatchLoader
@@ -93,6 +94,21 @@ def test_a_copy_of_weights_follows_their_changes(mixed_gpu, monkeypatch):
         assert (w.mem == start * 3).all()
         assert_close(before.mem, rounded(x.mem) @ rounded(start), 1e-6)
         assert_close(after.mem, rounded(x.mem) @ rounded(start * 3), 1e-6)
+
+
+def test_how_an_operand_is_stored_changes_no_order_of_sums():
+    """A batch that is streamed comes in float32, and one that is gathered there in bfloat16."""
+    target = GpuTarget(units=132, tensor_cores=True, local_bytes=48896, pipeline_bytes=232448)
+
+    def parts(m, n, depth, arrive):
+        with Graph() as graph:
+            y = arrive(Array.zeros((m, depth))) @ Array.zeros((depth, n))
+        product = planner.in_bfloat16(optimize(graph.ops, {y.storage}), {y.storage})[-1]
+        return [kernel.name for kernel in product.gpu(target)[1:]]
+
+    sizes = 8 * np.exp(np.random.default_rng(0).uniform(0, [4.5, 4.5, 7], (40, 3))).astype(int)
+    found = [parts(*size, lambda x: x) for size in sizes]
+    assert any(found) and found == [parts(*size, np.tanh) for size in sizes]
 
 
 def with_each_tile(device, function, *inputs):
