@@ -4,6 +4,7 @@ from mokosh.engine.graph.array import OPERATORS
 
 from . import frontend as frontend
 from .attention.function import scaled_dot_product_attention
+from .blocking.gathering import with_gathers as _with_gathers
 from .blocking.segments import in_segments as _in_segments
 from .control.scan import scan
 from .control.while_loop import while_loop
@@ -158,6 +159,7 @@ OPERATORS.update(
     in_bfloat16=_in_bfloat16,
     in_blocks=_in_blocks,
     in_segments=_in_segments,
+    with_gathers=_with_gathers,
     embed=_slices.embed,
     add_gradients=_slices.add_gradients,
     part_of=_writes.part_of,

@@ -141,6 +141,7 @@ class NumpyDevice(Device):
         blocked: Sequence[Op] = OPERATORS["in_blocks"](ops, alive, self.target)
         if type(self).lower is NumpyDevice.lower:  # a subclass's own has to see each op whole
             blocked = OPERATORS["in_segments"](blocked, alive, self.target)
+            blocked = OPERATORS["with_gathers"](blocked)
         return blocked
 
     def lower_all(self, ops: Sequence[Op]) -> list[Launch]:

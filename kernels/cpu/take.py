@@ -24,23 +24,28 @@ def _row(k: Kernel, indices: Array, at: Index, count: int) -> Value:
     return index.intrinsic("smax", 0).intrinsic("smin", count - 1)
 
 
+def row_at(k: Kernel, source: Array, indices: Array, at: Index) -> Pointer:
+    """Where the row begins that index number `at` names."""
+    return k.pointer(source) + _row(k, indices, at, source.shape[0]) * math.prod(source.shape[1:])
+
+
+def lanes_for(target: Target, formula: Formula) -> int:
+    return min(target.lanes(node.dtype) for node in nodes(value for _, value in formula))
+
+
 def take_kernel(target: Target, source: Array, indices: Array, formula: Formula) -> Kernel:
     """The rows of `source` at `indices`, as the core of `formula`."""
     count, width = indices.size, math.prod(source.shape[1:])
-    values = [value for _, value in formula]
-    lanes = min(target.lanes(node.dtype) for node in nodes(values))
+    values, lanes = [value for _, value in formula], lanes_for(target, formula)
     row_bytes = width * source.dtype.itemsize
     work = count * (20 + width / lanes * cycles(values) + row_bytes / 4)
     k = Kernel("take", (count, width), target, target.pieces(work, count))
     grid, line = Grid(k, formula, split=1), ALIGNMENT // source.dtype.itemsize
-
-    def row(at: Index) -> Pointer:
-        return k.pointer(source) + _row(k, indices, at, source.shape[0]) * width
-
     ahead = min(16, ceil_div(AHEAD_BYTES, row_bytes))
     first, stop = k.share(count)
     for at in k.loop(first, stop):
-        current, coming = row(at), row(k.least(at + ahead, stop - 1))
+        current = row_at(k, source, indices, at)
+        coming = row_at(k, source, indices, k.least(at + ahead, stop - 1))
         for start, covered in k.tiles(width, max(line, lanes)):
             coming.prefetch(start)
             for offset, size in vectors(covered, lanes):

@@ -11,7 +11,7 @@ from mokosh.engine.cpu.ir import Index, Kernel, Pointer, Value
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph.array import ALIGNMENT
 from mokosh.engine.graph.recording import result
-from mokosh.engine.integers import ceil_div, power_of_two
+from mokosh.engine.integers import ceil_div, power_of_two, round_up
 from mokosh.engine.memory.storage import Counting
 
 from ..ir.expr import Formula, load, select
@@ -24,6 +24,7 @@ from .summation import LONGEST_PLAIN_PRODUCT, carry
 from .tile import UNROLL, Tile, best_panel, best_rows, pack
 
 DEEPEST = 1024  # a tile's rows of A, this long, still fit the first-level cache
+LONG_CHUNK = 256  # is whole cache lines, so that no two threads share a line of A
 LONGEST_STRETCH = 32  # steps: time enough for a row of the output to arrive
 MOST_PIECES_A_THREAD = 16
 PACKED_ROW_BYTES = 1536  # of depth: then a group has enough panels to repay packing a transposed A
@@ -145,6 +146,8 @@ class TiledProduct:
 
     def _chunks_of(self, chunk: int) -> None:
         share = ceil_div(self.depth, self.depth_cuts)
+        if chunk >= LONG_CHUNK:
+            chunk = min(self.depth, round_up(chunk, ALIGNMENT // self.a.itemsize))
         self.chunk, self.chunks = chunk, ceil_div(self.depth, chunk)
         self.depth_cuts = min(self.depth_cuts, self.chunks)
         rounds = self.a.dtype.kind == "f"
@@ -239,10 +242,11 @@ class TiledProduct:
             for column, width in k.tiles(self.n, self.width, panels):
                 with k.when(k.index(row) < column + width) if self.symmetric else nullcontext():
                     tile = self._begin(row, column, height, width)
+                    number = column // self.width - panels[0]
                     panel, pitch, packed = self._panel(column, start, panels[0])
                     for first, count in self._stretches(row, column, height, width, depth):
                         left, right = rows + first * step, panel + first * pitch
-                        ahead = self._rows_ahead(left, height, column // self.width - panels[0])
+                        ahead = self._rows_ahead(row, start + first, height, number)
                         if self.fetches_b:
                             ahead += self._lines_ahead(right, pitch, row, width)
                         tile.accumulate(
@@ -258,6 +262,7 @@ class TiledProduct:
             self._pack(self.packed, b, self.b_strides, self.n, self.width, panels, depth)
         if not self.packs_a:
             for row, height in k.tiles(self.m, self.height, tiles):
+                self._before_rows(row, height, start, panels[0])
                 sweep(a + row * a_row, a_step, row, height)
             return
         for first in k.loop(*tiles, STRIP_TILES):
@@ -268,10 +273,17 @@ class TiledProduct:
                     self.strip + (row - first * self.height) * self.chunk, self.height, row, height
                 )
 
-    def _rows_ahead(self, rows: Pointer, height: int, panel: Index) -> list[tuple[Pointer, int]]:
+    def _before_rows(self, row: Index, height: int, start: Index, panel: Index) -> None:
+        """Called before a chunk of these rows of A passes over the group that begins at `panel`."""
+
+    def _rows_ahead(
+        self, row: Index, step: Index, height: int, panel: Index
+    ) -> list[tuple[Pointer, int]]:
         """Which rows of the next tile to fetch meanwhile. The panels of a group share them out."""
-        own = range(0, height, self.group) if self.fetches_a else ()
-        return [(rows + (height + (panel + r) % height) * self.a_strides[0], 1) for r in own]
+        if not self.fetches_a:
+            return []
+        rows = [row + height + (panel + r) % height for r in range(0, height, self.group)]
+        return [(self._a_at(step) + at * self.a_strides[0], 1) for at in rows]
 
     def _lines_ahead(
         self, panel: Pointer, pitch: int, row: Index, width: int

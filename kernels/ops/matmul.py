@@ -66,19 +66,19 @@ class MatMul(FormulaOp):
             product = np.moveaxis(product, -2, self.rows.start)
         return [product.reshape(self.shape)]
 
-    def _product(self) -> Product:
+    def geometry(self) -> Product:
         a, b = self.operands
         return Product(a, b, self.flips, self.shape, self.rows, self.fixed_order)
 
     def cpu(self, target: Target) -> list[Kernel]:
-        return cpu.matmul_kernels(target, self._product(), self.formula)
+        return cpu.matmul_kernels(target, self.geometry(), self.formula)
 
     def gpu_operands(self) -> tuple[Operand, Operand] | None:
-        product = self._product()
+        product = self.geometry()
         return None if is_narrow(product) else gpu.matmul_operands(product)
 
     def gpu(self, target: GpuTarget) -> list[GpuKernel]:
-        product = self._product()
+        product = self.geometry()
         untiled = untiled_kernels(target, product, self.formula)
         return untiled or gpu.matmul_kernels(target, product, self.formula)
 
@@ -88,7 +88,7 @@ class MatMul(FormulaOp):
             a, b = self.operands  # with the result's axes, so that what follows can be fused again
             if (rows := a.layout.reshaped((*self.shape[:-1], a.shape[-1]))) is not None:
                 return [_onnx_matmul(graph, [graph.value(a.seen_as(rows)), graph.value(b)], dtype)]
-        names = [graph.value(x) for x in self._product().lying()]
+        names = [graph.value(x) for x in self.geometry().lying()]
         if dtype.kind == "f" and rank == 2:
             name = graph.node("Gemm", *names, transA=int(self.flips[0]), transB=int(self.flips[1]))
         else:
