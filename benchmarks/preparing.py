@@ -1,4 +1,4 @@
-"""The processor time that preparing takes, as networks get deeper and programs longer.
+"""The time that preparing takes, as networks get deeper and programs longer.
 
 Each is prepared in a process of its own, first with an empty kernel cache and then again.
 """
@@ -78,9 +78,9 @@ JOBS = {
 
 def main():
     if sys.argv[1:]:
-        started = time.process_time()
+        started = time.perf_counter()
         JOBS[sys.argv[1]]()
-        print(time.process_time() - started)
+        print(time.perf_counter() - started)
         return None
     seconds = {}
     for name in JOBS:
