@@ -83,7 +83,8 @@ class _GatheringProduct(TiledProduct):
     take: Take
 
     def _source(self, row: Index) -> Pointer:
-        return row_at(self.k, *self.take.operands, row)
+        source, indices = self.take.operands
+        return row_at(self.k, source, indices, row)
 
     def _before_rows(self, row: Index, height: int, start: Index, panel: Index) -> None:
         with self.k.when(self.k.index(panel).equals(0)):
