@@ -1,6 +1,5 @@
 """Hands jobs to Dask's workers, and sees that each is merged once whatever becomes of them."""
 
-import functools
 import itertools
 import logging
 import queue
@@ -9,15 +8,21 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from mokosh.engine import JobUnit, MokoshError, Slave
-from mokosh.engine.workflow.jobs import Executor, packed
+from mokosh.engine.workflow.jobs import packed
 from mokosh.engine.workflow.run import run_of
+from mokosh.units.training.shards.cluster import Cluster
+from mokosh.units.training.shards.store import Request
 from mokosh.units.training.sharing import Sharing
 
+from .messages import Messenger, Reply
 from .slave_processes import SlaveProcesses
 from .tasks import Call, Wire, do_job, from_wire, set_up, to_wire, with_log
 
@@ -25,6 +30,7 @@ POLL_SECONDS = 0.25  # between two questions to the scheduler about its workers
 GATHER_SECONDS = 30  # how long the first slave waits for the others that were started
 LEAST_TIMEOUT, TIMEOUT_FACTOR = 30.0, 10  # unless told: this, or so many times what is expected
 UNKNOWN_TIMEOUT = 3600.0  # before anything is known of a unit's jobs
+PING_SECONDS = 1.0  # a slave that keeps the master waiting is asked so often whether it is there
 
 _log = logging.getLogger("mokosh")
 
@@ -37,6 +43,7 @@ class _Job:
     settled: bool = False  # answered, or taken back
     taken_back: bool = False
     answer: Any = None
+    slave: Slave | None = None  # whose answer it is
 
 
 @dataclass(eq=False)
@@ -52,9 +59,16 @@ class _Worker:
     device: str = ""
     jobs: int = 0
     futures: list[Any] = field(default_factory=list)
+    silent: bool = False  # it has kept the master waiting, and has answered no ping since
+    ping: Future[Reply] | None = None  # that is under way
+    pinged_at: float = 0.0
+
+    @property
+    def serving(self) -> bool:
+        return self.joined and not self.silent
 
 
-class DaskExecutor(Executor):
+class DaskExecutor(Cluster):
     """Decides which worker gets which job, so that deadlines and retries are ours, not Dask's.
 
     Args:
@@ -65,11 +79,10 @@ class DaskExecutor(Executor):
         on_log: Is given a slave's name, and each entry of its log.
     """
 
-    is_local = False
-
     def __init__(
         self,
         client: Any,
+        messenger: Messenger,
         setup: Mapping[str, Any],
         processes: SlaveProcesses,
         sharing: Sharing,
@@ -80,9 +93,10 @@ class DaskExecutor(Executor):
         super().__init__(sharing)
         self._client, self._setup, self._processes = client, setup, processes
         self._timeout, self._wanted, self._on_log = timeout, wanted, on_log
-        self._timeout_scale = 1.0
+        self._messenger, self._timeout_scale = messenger, 1.0
         self._in_order = sharing.deterministic
         self._workers: dict[str, _Worker] = {}
+        self._addresses = WeakKeyDictionary[Slave, str]()
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lost: deque[_Job] = deque()  # by their slaves, and not yet dropped
         self._gone: deque[_Worker] = deque(maxlen=20)
@@ -106,26 +120,95 @@ class DaskExecutor(Executor):
 
     def close(self) -> None:
         self._closed.set()
+        for worker in self._workers.values():
+            if worker.ping is not None:
+                worker.ping.cancel()
 
     def slaves(self, unit: JobUnit) -> list[Slave]:
         while not (free := self._free(unit)):
             self._wait(unit)
         return [worker.slave for worker in free]
 
+    def serving(self) -> list[Slave]:
+        if self._closed.is_set():
+            raise MokoshError("the latest weights were on the slaves, and the run has left them.")
+        return [worker.slave for worker in self._workers.values() if worker.serving]
+
+    def address(self, slave: Slave) -> str:
+        return self._addresses[slave]
+
+    @property
+    def deaths(self) -> int:
+        return self._counts["lost"]
+
+    def count_as_redone(self, jobs: int) -> None:
+        self._counts["jobs"] -= jobs
+        self._counts["redone"] += jobs
+
     def work(self, unit: JobUnit) -> None:
+        for _ in self._merged_jobs(unit, None):
+            pass
+
+    def work_among(self, unit: JobUnit, slaves: Collection[Slave]) -> list[tuple[Any, Slave]]:
+        return [(x.value, cast(Slave, x.slave)) for x in self._merged_jobs(unit, set(slaves))]
+
+    def ask(
+        self, unit: JobUnit, requests: Mapping[Slave, Request], peers: Collection[Slave] = ()
+    ) -> dict[Slave, Sequence[Any]] | None:
+        """There is no deadline, as a shard may be of any size: all must only go on answering."""
+        slaves = {*requests, *peers}
+        workers = [x for x in self._workers.values() if x.slave in slaves and x.serving]
+        if len(workers) < len(slaves):
+            return None
+        replies: dict[Slave, Reply] = {}
+        futures = [
+            self._tell(self.address(slave), unit.path, request, partial(replies.__setitem__, slave))
+            for slave, request in requests.items()
+        ]
+        started = time.monotonic()
+        try:
+            while len(replies) < len(requests) and all("data" in x for x in replies.values()):
+                self._take_events(unit)
+                if not all(worker.serving for worker in workers):
+                    return None
+                for worker in workers:
+                    if time.monotonic() - max(started, worker.pinged_at) > PING_SECONDS:
+                        self._ping(worker)
+        finally:
+            for future in futures:
+                future.cancel()
+        for slave, reply in replies.items():
+            if "traceback" in reply:
+                raise MokoshError(f"slave {slave.name} failed:\n{reply['traceback']}")
+        if all("data" in reply for reply in replies.values()):
+            return {slave: reply["data"] for slave, reply in replies.items()}
+        _log.debug("a transfer has failed: %s", [x.get("failure") for x in replies.values()])
+        for worker in workers:
+            self._ping(worker)
+        while any(worker.ping is not None and worker.serving for worker in workers):
+            self._take_events(unit)
+        return None
+
+    def _merged_jobs(self, unit: JobUnit, among: Collection[Slave] | None) -> Iterator[_Job]:
+        """Make, do and merge the unit's jobs, by any slaves or only some."""
         run, numbers = run_of(unit), itertools.count()
         open_jobs, again = deque[_Job](), deque[_Job]()
         try:
             while True:
-                self._merge(unit, open_jobs)
+                yield from self._merge(unit, open_jobs, self._in_order and among is None)
                 self._drop(unit, open_jobs, again)
                 policy = unit.job_policy()
                 pausing = policy.can_pause and run.must_save_or_stop()
                 if pausing and (policy.saves_in_flight or not open_jobs):
                     run.save_or_stop_if_due()
                     pausing = False
-                exhausted = False
-                for worker in self._free(unit):
+                exhausted, free = False, self._free(unit)
+                if among is not None:
+                    able = (x for x in self._workers.values() if x.job or x in free)
+                    if free and not any(worker.slave in among for worker in able):
+                        return
+                    free = [worker for worker in free if worker.slave in among]
+                for worker in free:
                     if again:
                         self._send(unit, worker, again.popleft())
                     elif not pausing:
@@ -143,13 +226,14 @@ class DaskExecutor(Executor):
             for job in open_jobs:
                 job.settled = True
 
-    def _merge(self, unit: JobUnit, open_jobs: deque[_Job]) -> None:
+    def _merge(self, unit: JobUnit, open_jobs: deque[_Job], in_order: bool) -> Iterator[_Job]:
         for job in list(open_jobs):
             if job.settled:
                 open_jobs.remove(job)
                 self._counts["jobs"] += 1
                 unit.merge_job(job.value, job.answer)
-            elif self._in_order:
+                yield job
+            elif in_order:
                 return
 
     def _drop(self, unit: JobUnit, open_jobs: deque[_Job], again: deque[_Job]) -> None:
@@ -178,13 +262,15 @@ class DaskExecutor(Executor):
         mean = statistics.fmean([speed for speed in speeds.values() if speed] or [1])
         for worker, speed in speeds.items():
             worker.slave.power = (speed or mean) / mean
-        return [worker for worker in serving if not worker.busy and self._gathered]
+        return [
+            worker for worker in serving if not (worker.busy or worker.silent) and self._gathered
+        ]
 
     def _wait(self, unit: JobUnit) -> None:
         """For one event, or a moment."""
         self._processes.poll(any_joined=self._first_joined is not None)
         alone = not any(
-            worker.joined and (worker.job or not worker.busy) for worker in self._workers.values()
+            worker.serving and (worker.job or not worker.busy) for worker in self._workers.values()
         )
         if (
             alone
@@ -199,6 +285,17 @@ class DaskExecutor(Executor):
         if alone:
             unit.root.interrupts.raise_pending()  # no step can end, so the last snapshot stands
         unit.root.heartbeat()
+        self._take_events(unit)
+        for worker in self._workers.values():
+            if worker.job is not None and time.monotonic() - worker.sent_at > self._allowed(
+                unit, worker, worker.job
+            ):
+                _log.warning("slave %s is late, so its job goes to another", worker.slave.name)
+                self._lost.append(worker.job)
+                worker.job, worker.silent = None, True
+
+    def _take_events(self, unit: JobUnit) -> None:
+        run_of(unit).status.tick()
         try:
             self._events.get(timeout=0.05)()
             while True:
@@ -206,12 +303,31 @@ class DaskExecutor(Executor):
         except queue.Empty:
             pass
         for worker in self._workers.values():
-            if worker.job is not None and time.monotonic() - worker.sent_at > self._allowed(
-                unit, worker, worker.job
-            ):
-                _log.warning("slave %s is late, so its job goes to another", worker.slave.name)
-                self._lost.append(worker.job)
-                worker.job = None
+            waited = time.monotonic() - worker.pinged_at
+            if worker.ping is not None and waited > self._setup["patience"] and worker.serving:
+                _log.warning("slave %s does not answer, so the others go on", worker.slave.name)
+                worker.silent = True
+            elif worker.silent and waited > PING_SECONDS:
+                self._ping(worker)
+
+    def _ping(self, worker: _Worker) -> None:
+        def on_reply(reply: Reply) -> None:
+            worker.ping, worker.silent = None, "data" not in reply
+
+        if worker.ping is None:
+            worker.pinged_at = time.monotonic()
+            worker.ping = self._tell(worker.address, None, {}, on_reply)
+
+    def _tell(
+        self, address: str, path: str | None, request: Request, on_reply: Callable[[Reply], None]
+    ) -> Future[Reply]:
+        def done(future: Future[Reply]) -> None:
+            if not future.cancelled():
+                self._events.put(lambda: on_reply(future.result()))
+
+        future = self._messenger.send(address, path, request)
+        future.add_done_callback(done)
+        return future
 
     def _allowed(self, unit: JobUnit, worker: _Worker, job: _Job) -> float:
         """The seconds that a job may take. A new slave is taken to be the slowest."""
@@ -230,14 +346,14 @@ class DaskExecutor(Executor):
         worker.busy, worker.job, worker.sent_at = True, job, time.monotonic()
 
         def on_reply(reply: Mapping[str, Any]) -> None:
-            worker.busy, worker.job = False, None
+            worker.busy, worker.job, worker.silent = False, None, False
             if job.settled:
                 if job.taken_back:
                     self._timeout_scale *= 2  # or no such job would ever count
                 return
             if "traceback" in reply:
                 raise MokoshError(f"slave {worker.slave.name} failed:\n{reply['traceback']}")
-            job.settled, job.answer = True, from_wire(reply["answer"])
+            job.settled, job.answer, job.slave = True, from_wire(reply["answer"]), worker.slave
             worker.jobs += 1
             worker.slave.record(kind, size, reply["seconds"])
 
@@ -283,9 +399,9 @@ class DaskExecutor(Executor):
                     workers = self._client.scheduler_info(n_workers=-1)["workers"]
                     if workers.keys() == addresses:  # or it is stale, and is asked for again
                         known = workers
-                        self._events.put(functools.partial(self._on_workers, known))
+                        self._events.put(partial(self._on_workers, known))
             except Exception as error:
-                self._events.put(functools.partial(_raise, f"the scheduler is gone: {error}"))
+                self._events.put(partial(_raise, f"the scheduler is gone: {error}"))
                 return
             self._closed.wait(POLL_SECONDS)
 
@@ -302,13 +418,15 @@ class DaskExecutor(Executor):
                     worker.slave.name,
                     "; its job is redone" if worker.job else "",
                 )
-            for future in worker.futures:
+            worker.joined = False
+            for future in filter(None, [*worker.futures, worker.ping]):
                 future.cancel()
         for address in workers.keys() - self._workers.keys():
             worker = self._workers[address] = _Worker(
                 address, Slave(str(workers[address].get("name", address)))
             )
-            self._submit(worker, functools.partial(self._on_set_up, worker), set_up, self._setup)
+            self._addresses[worker.slave] = address
+            self._submit(worker, partial(self._on_set_up, worker), set_up, self._setup)
 
     def _on_set_up(self, worker: _Worker, reply: Mapping[str, str]) -> None:
         worker.busy = False

@@ -23,6 +23,11 @@ def load_dask() -> Any:
     return distributed
 
 
+def get_worker() -> Any:
+    """That of the task in hand. Dask's settings stay as they are: the worker may be a user's."""
+    return require("distributed", "cluster", "running on a cluster").get_worker()
+
+
 def dask_settings(settings: dict[str, Any]) -> Any:
     """They hold from now on; or, if the result is used in a `with`, until that ends."""
     return require("dask", "cluster", "running on a cluster").config.set(settings)

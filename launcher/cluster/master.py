@@ -22,14 +22,16 @@ from ..run_spec import RunSpec
 from ..search.planning import PLAN_OPTIONS
 from .addresses import Address
 from .credentials import make_credentials, security
-from .dask_executor import DaskExecutor
+from .dask_executor import LEAST_TIMEOUT, DaskExecutor
 from .dask_setup import first_cause, load_dask
+from .messages import Messenger
 from .nodes import nodes_of
 from .slave_processes import SlaveProcesses, transformed
 from .tasks import forget
 
 CREDENTIALS = "credentials.pem"
 MOST_WORKERS = 1024
+LEAST_PATIENCE = 5.0  # seconds for a slave to answer a message, however short a job's timeout
 CLOSE_SECONDS = 5  # a frozen slave must not keep the master from its end
 
 _log = logging.getLogger("mokosh")
@@ -102,6 +104,7 @@ class Master:
                 _log.info("to join: %s", join_command(["mokosh", *joining, *access]))
             executor = DaskExecutor(
                 client,
+                Messenger(client, setup["id"], direct=not args.scheduler),
                 setup,
                 processes,
                 self.sharing,
@@ -190,6 +193,7 @@ class Master:
             "edition": workflow.edition,
             "threads": (args.threads or 1) if args.deterministic else None,  # bits depend on it
             "death_probability": args.slave_death_probability,
+            "patience": max(LEAST_PATIENCE, args.job_timeout or LEAST_TIMEOUT),
             "wants_log": bool(args.log_mongo),
             "code": spec.code_facts(),
             "facts": facts_of(workflow),

@@ -23,6 +23,7 @@ from mokosh.engine.runs.packing import from_blobs
 from mokosh.engine.workflow.capture import differences, facts_of
 from mokosh.engine.workflow.jobs import packed
 from mokosh.engine.workflow.run import run_of
+from mokosh.units.training.distributed import DistributedPass
 
 from ..arguments import device_from
 from ..cli.parser import parse
@@ -30,6 +31,8 @@ from ..logs import entry_of
 from ..run_spec import spec_for
 from ..search.multirun import failure
 from ..search.planning import workflow_for
+from .dask_setup import get_worker
+from .messages import close_stores, listen, open_store
 
 Wire = list[bytes]
 MOST_LOG_ENTRIES = 10_000  # with one answer; the earliest give way
@@ -49,7 +52,8 @@ class Process:
 
     args: Namespace | None = None
     on_refusal: Callable[[str], None] | None = None
-    replicas: dict[str, _Replica] = {}  # noqa: RUF012  (by the master's id: a cluster may serve several)
+    # By the master's id and the worker's address: a user's process may have several of each.
+    replicas: dict[tuple[str, str], _Replica] = {}  # noqa: RUF012
 
 
 @functools.cache
@@ -60,14 +64,15 @@ def _thread() -> ThreadPoolExecutor:
 class Call:
     """A task. Dask would look inside plain arguments, for other tasks and for futures.
 
-    All run on one thread, since a device belongs to the thread that opened it.
+    All run on one thread, since a device belongs to the thread that opened it. The function is
+    given Dask's worker, before its own arguments.
     """
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:
         self.function, self.args = function, args
 
     def __call__(self) -> Any:
-        return _thread().submit(self.function, *self.args).result()
+        return _thread().submit(self.function, get_worker(), *self.args).result()
 
 
 class _LogCopy(logging.Handler):
@@ -79,13 +84,13 @@ class _LogCopy(logging.Handler):
         self.entries.append(entry_of(record))
 
 
-def with_log(function: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+def with_log(worker: Any, function: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
     """The function's answer, and under "log" what it has logged."""
     log, copy = logging.getLogger("mokosh"), _LogCopy()
     log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
     log.addHandler(copy)
     try:
-        return function(*args) | {"log": list(copy.entries)}
+        return function(worker, *args) | {"log": list(copy.entries)}
     finally:
         log.removeHandler(copy)
 
@@ -98,10 +103,14 @@ def from_wire(wire: Wire) -> Any:
     return from_blobs([np.frombuffer(bytearray(part), np.uint8) for part in wire])
 
 
-def set_up(setup: Mapping[str, Any]) -> dict[str, str]:
+def set_up(worker: Any, setup: Mapping[str, Any]) -> dict[str, str]:
     """Build the master's workflow. Gives the "device", or why it cannot serve as a "refusal"."""
     try:
-        replica = Process.replicas[setup["id"]] = _build_replica(setup)
+        replica = Process.replicas[setup["id"], worker.address] = _build_replica(setup)
+        for _, unit in replica.workflow.walk():
+            if isinstance(unit, DistributedPass):
+                unit.store = open_store(worker, setup["id"], unit.path, setup["patience"])
+        listen(worker)
     except Exception as error:
         if Process.on_refusal is not None:
             Process.on_refusal(failure(error))
@@ -110,9 +119,9 @@ def set_up(setup: Mapping[str, Any]) -> dict[str, str]:
     return {"device": replica.workflow.device.describe()}
 
 
-def do_job(master: str, path: str, job: Wire) -> dict[str, Any]:
+def do_job(worker: Any, master: str, path: str, job: Wire) -> dict[str, Any]:
     """The "answer" of the unit at `path`, and the "seconds" that it took; or a "traceback"."""
-    replica, started = Process.replicas[master], time.perf_counter()
+    replica, started = Process.replicas[master, worker.address], time.perf_counter()
     try:
         unit = dict(replica.workflow.walk())[path]
         assert isinstance(unit, JobUnit)
@@ -127,7 +136,9 @@ def do_job(master: str, path: str, job: Wire) -> dict[str, Any]:
 
 def forget(master: str) -> None:
     """Drop that master's workflow."""
-    Process.replicas.pop(master, None)
+    for key in [key for key in list(Process.replicas) if key[0] == master]:
+        Process.replicas.pop(key, None)
+    close_stores(master)
 
 
 def _build_replica(setup: Mapping[str, Any]) -> _Replica:

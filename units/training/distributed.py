@@ -3,27 +3,37 @@
 import math
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
-from mokosh.engine import Array, InputError, JobUnit, Slave
+from mokosh.engine import InputError, JobUnit, Slave
 from mokosh.engine.graph.array import Host
 from mokosh.engine.integers import ceil_div
 from mokosh.engine.runs.files import State, under
 from mokosh.engine.workflow.jobs import JobPolicy, executor_of
 
-from ..layers import Layer
-from ..layers.base import is_frozen
 from ..monitors.base import TrainerView
 from ..solvers.base import SolverPosition
-from .best_weights import assign, copied, weights_of
+from .best_weights import assign, copied
 from .lookback import ON_SLAVES
 from .metrics import added
 from .passes import LocalPass, Outcome, Pass, Stopwatch, require_finite_loss
-from .programme import moments_of
-from .sharing import OuterSolver, Sharing, buffer_mean, lr_factor, outer_settings, weighted_mean
+from .shards.cluster import Cluster
+from .shards.parts import (
+    LEARNED,
+    OUTER,
+    Members,
+    Merge,
+    cut_up,
+    kind_of,
+    members_of,
+    starting_point,
+)
+from .shards.rounds import Answer, Job, Round, Rounds
+from .shards.store import Store
+from .sharing import Sharing, lr_factor, outer_settings
 from .stage import Stage, Stages
 
 JOB_SECONDS = (0.75, 30.0)  # the least and the most
@@ -32,24 +42,25 @@ LEAST_ROUNDS = 40  # in a run: with fewer merges it learns less from its samples
 FIRST_STEPS = 8  # before any slave's speed is known
 FIXED_STEPS = 50  # where time may play no part
 
-Job = dict[str, Any]
-Answer = dict[str, Any]
-
 
 class DistributedPass(JobUnit):
     """Each run is one round: every slave takes some batches, from the same weights.
 
-    A job is a `LocalPass.run_on`, from a starting point that it carries in whole.
+    A job is a `LocalPass.run_on`, from a version of the state that its slave holds. The answer has
+    the figures, and what the job has learned stays there for `Rounds` to have merged.
 
     Attributes:
         done: How many of the pass's samples are. `sums` and `first_bad` are their Outcome.
         ended: The pass's last round is done.
         rounds: How many rounds of training have been merged, in all passes.
+        ahead: The next jobs begin so many of the outer solver's velocities ahead of the weights.
         waiting: The jobs of this round that no slave has yet, each with whom it is meant for.
+        store: On a slave, its share of the state.
     """
 
     kind = "distributed"
-    state_names = ("ended", "done", "sums", "first_bad", "rounds")
+    state_names = ("ended", "done", "sums", "first_bad", "rounds", "ahead")
+    store: Store
 
     def __init__(
         self, trainer: TrainerView, stages: Stages, local: LocalPass, stopwatch: Stopwatch
@@ -61,8 +72,11 @@ class DistributedPass(JobUnit):
         self.done = self.first_bad = self.rounds = 0
         self.sums: dict[str, Any] = {}
         self.waiting: list[tuple[str, Job]] = []
-        self._answers: dict[int, tuple[Job, Answer]] = {}  # by the job's first step
-        self._outer = OuterSolver()
+        self.ahead = 0.0
+        self._answers: dict[int, Answer] = {}  # by the job's first step
+        self._rounds = Rounds(self, self._work)
+        self._members: dict[Stage, Members] = {}
+        self._layout_epoch = 1  # its training stage lays the state out, for other passes too
         self._order: Host | None = None
         self._handlings = deque[float](maxlen=3)  # the last rounds' seconds outside their jobs
 
@@ -84,6 +98,7 @@ class DistributedPass(JobUnit):
         return Outcome(self.sums, self.first_bad)
 
     def finish(self, current: Pass) -> Mapping[str, Any]:
+        self._rounds.release()
         return self.sums
 
     def run(self) -> None:
@@ -91,23 +106,27 @@ class DistributedPass(JobUnit):
         sharing: Sharing = executor.options or Sharing()
         if self._order is None:
             self._order = stage.feed.next_order().astype(np.int32)
-        before = self._starting_point()
-        start = before | {"weights": self._outer.starts(before["weights"], _trained(stage))}
+        if stage.setup.groups:
+            self._layout_epoch = stage.epoch
+        if (members := self._members_at(self._layout_epoch)) is not self._rounds.copy.members:
+            self._rounds.lay_out(members)
         self._stopwatch.stop()  # waiting for slaves is no part of an epoch's time
         slaves = executor.slaves(self)
         self._stopwatch.start()
-        self.waiting, self._answers = self._cut(self._order, start, slaves, sharing), {}
+        start = self._starting_point()
+        jobs = self._cut(self._order, start, slaves, sharing)
+        counts = [len(job["indices"]) for _, job in jobs]
+        merge = self._merge_for(counts, sharing) if stage.setup.groups else None
         started = time.perf_counter()
         try:
-            executor.work(self)
+            answers = self._rounds.run(Round(jobs, merge))
         finally:
-            if executor.is_local:  # the jobs were done on this very state
-                self._go_to(stage, before)
-        pairs = [self._answers[first] for first in sorted(self._answers)]
-        self._merge(pairs, sharing)
+            if executor.is_local:  # the jobs were done on this very stage
+                self._go_to(stage, start)
+        self._take_in([(job, x) for (_, job), x in zip(jobs, answers, strict=True)], merge)
         self.ended = self.done == len(self._order)
-        if stage.setup.groups:  # a round with a fault in it must not count for long
-            longest = max(answer["seconds"] for _, answer in pairs)
+        if merge is not None:  # a round with a fault in it must not count for long
+            longest = max(answer["seconds"] for answer in answers)
             self._handlings.append(time.perf_counter() - started - longest)
 
     def make_job(self, slave: Slave) -> Any:
@@ -119,21 +138,33 @@ class DistributedPass(JobUnit):
     def do_job(self, job: Any) -> Any:
         start, started = job["start"], time.perf_counter()
         stage = self._stages.at(start["mode"], start["epoch"])
+        if "parts" in job:
+            state = job["parts"]
+        else:
+            self.store.forget(*job["forget"])
+            state = self.store.get(job["state"])
+        members = self._members_at(start["layout"])
+        ahead = start["ahead"] if stage.setup.groups else 0
+        begun = {part: starting_point(state, part, ahead) for part in members if part in state}
+        for part, values in begun.items():
+            assign(members[part], dict(cut_up(values, members[part])))
         self._go_to(stage, start, job["stride"])
         for solver in stage.setup.solvers:
             solver.lr *= job["lr_factor"]
-        part = Pass(stage, start["epoch"], start["dataset"])
-        outcome, notes = self._local.run_on(part, job["indices"], job["first"])
+        own = Pass(stage, start["epoch"], start["dataset"])
+        outcome, notes = self._local.run_on(own, job["indices"], job["first"])
         answer = {**outcome._asdict(), "notes": notes}
         if stage.setup.groups:
-            trained = _trained(stage).items()
-            answer["deltas"] = {key: x.map_read() - start["weights"][key] for key, x in trained}
-            answer["buffers"] = copied(_buffers(stage))
-            answer["moments"] = copied(moments_of(stage.setup.solvers))
+            result = _learned(members, begun)
+            if "parts" in job:
+                answer["parts"] = result
+            else:
+                self.store.put(job["version"], result)
+                answer["version"] = job["version"]
         return answer | {"seconds": time.perf_counter() - started}
 
     def merge_job(self, job: Any, answer: Any) -> None:
-        self._answers[job["first"]] = job, answer
+        self._answers[job["first"]] = answer
 
     def job_size(self, job: Any) -> float:
         return len(job["indices"])
@@ -142,35 +173,54 @@ class DistributedPass(JobUnit):
         """It is saved between rounds."""
         return JobPolicy(kind=f"{self.path} {self._pass.stage.name}", can_pause=False)
 
+    def before_snapshot(self) -> None:
+        self._rounds.fetch()
+
     def state(self) -> State:
-        held = {"velocities": self._outer.velocities, "leads": self._outer.leads}
+        self._rounds.fetch()
         return super().state() | {
-            f"{kind}:{key}": values.copy()
-            for kind, arrays in held.items()
+            f"{kind}:{key}": values.copy() if values.flags.writeable else values
+            for kind, arrays in self._rounds.copy.outer.items()
             for key, values in arrays.items()
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        super().load_state(state)
-        self._outer.velocities = copied(under(state, "velocities:"))
-        self._outer.leads = copied(under(state, "leads:"))
+        """An earlier state has no `ahead`: all of that is in its leads."""
+        self._rounds.release()
+        super().load_state({"ahead": 0.0, **state})
+        self._rounds.copy.outer = {kind: copied(under(state, f"{kind}:")) for kind in OUTER}
+
+    def _members_at(self, epoch: int) -> Members:
+        if (stage := self._stages.at("train", epoch)) not in self._members:
+            self._members[stage] = members_of(self._trainer.layers, stage)
+        return self._members[stage]
+
+    def _work(
+        self, jobs: list[tuple[str, Job]], slaves: Collection[Slave] | None
+    ) -> dict[int, tuple[Answer, Any]]:
+        self.waiting, doers = list(jobs), {}
+        if slaves is None:
+            executor_of(self).work(self)
+        else:
+            done = cast(Cluster, executor_of(self)).work_among(self, slaves)
+            doers = {job["first"]: slave for job, slave in done}
+        answers, self._answers = self._answers, {}
+        return {first: (answer, doers.get(first)) for first, answer in answers.items()}
 
     def _starting_point(self) -> dict[str, Any]:
-        """All that a job depends on, so that it does not matter who does it."""
+        """All that a job depends on beside the state, so that it does not matter who does it."""
         stage = self._pass.stage
         return {
             "mode": self._pass.mode,
             "epoch": stage.epoch,
             "dataset": self._pass.dataset,
             "feed": (stage.feed.step, stage.feed.epoch),
-            "weights": copied(weights_of(self._trainer.layers)),
-            "moments": copied(moments_of(stage.setup.solvers)),
+            "layout": self._layout_epoch,
+            "ahead": self.ahead,
             "solvers": [list(solver.schedule_position()) for solver in stage.setup.solvers],
         }
 
     def _go_to(self, stage: Stage, start: Mapping[str, Any], stride: float = 1) -> None:
-        assign(weights_of(self._trainer.layers), start["weights"])
-        assign(moments_of(stage.setup.solvers), start["moments"])
         for solver, position in zip(stage.setup.solvers, start["solvers"], strict=True):
             solver.seek_schedule(SolverPosition(*position), stride)
         stage.feed.seek(*start["feed"])
@@ -208,7 +258,14 @@ class DistributedPass(JobUnit):
             steps = min(steps, self._trainer.total_steps / (LEAST_ROUNDS * len(takers)))
         return max(1, math.floor(steps))
 
-    def _merge(self, pairs: Sequence[tuple[Job, Answer]], sharing: Sharing) -> None:
+    def _merge_for(self, counts: Sequence[int], sharing: Sharing) -> Merge:
+        """The first rounds' changes are by far the largest, and must not carry on."""
+        shares = [count / sum(counts) for count in counts]
+        rate, momentum = outer_settings(sharing, shares)
+        momentum = min(momentum, self.rounds / (self.rounds + 1))
+        return Merge(shares, self.ahead, rate, momentum, carries_on=self.rounds > 0)
+
+    def _take_in(self, pairs: Sequence[tuple[Job, Answer]], merge: Merge | None) -> None:
         stage = self._pass.stage
         for job, answer in pairs:
             if answer["first_bad"] and not self.first_bad:
@@ -218,34 +275,16 @@ class DistributedPass(JobUnit):
         require_finite_loss(self._pass, outcome, best, lambda _: ON_SLAVES)
         counts = [len(job["indices"]) for job, _ in pairs]
         steps = [ceil_div(count, stage.feed.batch_size) for count in counts]
-        if stage.setup.groups:
-            shares = [count / sum(counts) for count in counts]
-            self._learn(pairs, shares, sharing)
+        if merge is not None:
+            self.rounds, self.ahead = self.rounds + 1, merge.rate * merge.momentum
             # The moments are the mean of so many updates each; the schedule has moved by all.
-            updates = round(float(np.dot(shares, steps)))
+            updates = round(float(np.dot(merge.shares, steps)))
             for solver in stage.setup.solvers:
                 old = solver.schedule_position()
                 lead = old.lead + sum(steps) - updates
                 solver.seek_schedule(old._replace(step=old.step + updates, lead=lead))
         self._replay_steps(pairs, sum(steps))
         self.done += sum(counts)
-
-    def _learn(
-        self, pairs: Sequence[tuple[Job, Answer]], shares: list[float], sharing: Sharing
-    ) -> None:
-        def means(part: str, weights: list[float]) -> dict[str, Host]:
-            parts = [answer[part] for _, answer in pairs]
-            return {key: weighted_mean([x[key] for x in parts], weights) for key in parts[0]}
-
-        stage, start = self._pass.stage, pairs[0][0]["start"]["weights"]
-        deltas = means("deltas", shares)
-        for key, array in _trained(stage).items():
-            np.add(start[key], deltas[key], array.map_invalidate())
-        self._outer.step(deltas, *outer_settings(sharing, shares), self.rounds)
-        self.rounds += 1
-        buffers = {key: [x["buffers"][key] for _, x in pairs] for key in pairs[0][1]["buffers"]}
-        assign(_buffers(stage), {key: buffer_mean(arrays) for key, arrays in buffers.items()})
-        assign(moments_of(stage.setup.solvers), means("moments", shares))
 
     def _replay_steps(self, pairs: Sequence[tuple[Job, Answer]], count: int) -> None:
         """Move the feed over the round's `count` steps, calling the hooks that were due at each."""
@@ -264,12 +303,12 @@ class DistributedPass(JobUnit):
         stage.feed.seek(before + count)
 
 
-def _trained(stage: Stage) -> dict[str, Array]:
-    """The parameters that a stage's solvers change, by "layer/name"."""
-    layers = [x for group in stage.setup.groups for x in group.layers if not is_frozen(x)]
-    return {f"{x.name}/{key}": array for x in layers for key, array in x.parameters.items()}
-
-
-def _buffers(stage: Stage) -> dict[str, Array]:
-    layers = [use.node for use in stage.setup.uses if isinstance(use.node, Layer)]
-    return {f"{x.name}/{key}": array for x in layers for key, array in x.buffers.items()}
+def _learned(members: Members, begun: Mapping[str, Host]) -> dict[str, Host]:
+    """A job's result: the trained weights' change, and the buffers and moments as they are."""
+    result = {}
+    for part, arrays in members.items():
+        if kind_of(part) in LEARNED:
+            result[part] = np.concatenate([x.map_read().ravel() for x in arrays.values()])
+        if kind_of(part) == "trained":
+            result[part] -= begun[part]
+    return result
