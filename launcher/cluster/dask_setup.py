@@ -11,6 +11,11 @@ _SETTINGS = {
     "distributed.worker.profile.enabled": False,  # it would take the GIL from the steps
     "distributed.comm.compression": False,  # weights do not compress
     "distributed.admin.large-graph-warning-threshold": "1TB",
+    # Each task is bound to its worker and nobody reads Dask's figures, so these only cost time.
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "10s",
 }
 
 

@@ -8,7 +8,6 @@ import asyncio
 import traceback
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 from mokosh.engine.extras import require
@@ -55,7 +54,11 @@ class Messenger:
 
 def listen(worker: Any) -> None:
     """Have one of Dask's workers take messages."""
-    worker.handlers[HANDLER] = partial(_serve, worker.address)
+
+    async def handle(master: str, path: str | None, request: Request) -> Reply:
+        return await _serve(worker.address, master, path, request)
+
+    worker.handlers[HANDLER] = handle  # Dask reads its name, so no partial will do
 
 
 def open_store(worker: Any, master: str, path: str, patience: float) -> Store:

@@ -82,12 +82,16 @@ def start(tmp_path, monkeypatch):
             running.process.wait()
 
 
+def in_this_process(outer_lr=None, **settings):
+    """The deterministic run, with its jobs done here."""
+    trainer = runpy.run_path(str(SCRIPT))["build"](**settings)
+    use_executor(trainer, Executor(Sharing(deterministic=True, sync_steps=4, outer_lr=outer_lr)))
+    return timeless(trainer.run(save=False, threads=1))
+
+
 @pytest.fixture(scope="module")
 def alone():
-    """The deterministic run, with its jobs done in this process."""
-    trainer = runpy.run_path(str(SCRIPT))["build"]()
-    use_executor(trainer, Executor(Sharing(deterministic=True, sync_steps=4)))
-    return timeless(trainer.run(save=False, threads=1))
+    return in_this_process()
 
 
 def result(folder="run"):
@@ -151,6 +155,75 @@ def test_a_kill_a_freeze_a_cut_link_and_a_late_joiner_change_no_bit(other_host, 
     assert results == alone and cluster["joined"] == 4 and cluster["redone"] >= 3
     for slave in (frozen, late, cut):
         slave.ends()
+
+
+def master_for(start, slaves, *options):
+    listening = ["--listen-address", "127.0.0.1:0", "--wait-for", slaves]
+    return start("run", "net.py", *options, "--out", "run", *FIXED, *listening)
+
+
+def requests(name, kind):
+    found = map(json.loads, Path(name).read_text().splitlines())
+    return [request for request in found if request["do"] == kind]
+
+
+@pytest.mark.slow
+def test_the_master_sends_the_weights_once_and_a_late_joiner_has_them_from_its_peers(start, alone):
+    master = master_for(start, 2)
+    words = master.join_words()
+    start(*words, REQUESTS="first", HOLD="held")
+    start(*words, REQUESTS="second")
+    until(Path("held").exists)
+    start(*words, REQUESTS="late")
+    master.says(r"(?s)(has joined.*){3}")
+    while master.process.poll() is None:
+        Path("held").unlink(missing_ok=True)
+        time.sleep(0.05)
+    assert "warning" not in master.ends()
+    assert result()[0] == alone
+    assert [len(requests(name, "write")) for name in ("first", "second", "late")] == [1, 1, 0]
+    assert len(requests("first", "merge")) == 16  # four rounds in each epoch
+    last = [requests(name, "merge")[-1]["shard"][0] for name in ("first", "second", "late")]
+    assert sorted(shard[1:] for shard in last) == [
+        ["trained <f4 90", start, start + 30] for start in (0, 30, 60)
+    ]
+
+
+@pytest.mark.slow
+def test_a_death_in_each_phase_of_a_merge_loses_no_shard(start, alone):
+    master = master_for(start, 5)
+    words = master.join_words()
+    doomed = [start(*words, DIE=when) for when in ("write:1", "merge:2", "gather:7", "read:30")]
+    start(*words)
+    assert "master's copy" not in master.ends()
+    results, cluster = result()
+    assert results == alone and cluster["lost"] == 4
+    for slave in doomed:
+        slave.ends(1)
+
+
+@pytest.mark.slow
+def test_rounds_are_redone_when_all_who_have_the_weights_die(start, alone):
+    master = master_for(start, 2)
+    words = master.join_words()
+    for slave in [start(*words, DIE="merge:7") for _ in range(2)]:
+        slave.ends(1)
+    start(*words)
+    assert "2 rounds are redone from the master's copy" in master.ends()
+    assert result()[0] == alone
+
+
+@pytest.mark.slow
+def test_slaves_that_cannot_reach_one_another_merge_through_the_master(start, alone):
+    log = start("run", "net.py", "--out", "run", *FIXED, "--workers", 2, NO_PEERS="1").ends()
+    assert log.count("cannot reach one another") == 1 and result()[0] == alone
+
+
+@pytest.mark.slow
+def test_weights_that_a_monitor_changes_reach_the_slaves(start):
+    options = ["--out", "run", *FIXED, "--workers", 2, "--outer-lr", 1.2]
+    start("run", "net.py", "shrink=True", *options).ends()
+    assert result()[0] == in_this_process(1.2, shrink=True) != in_this_process(1.2)
 
 
 @pytest.mark.slow
