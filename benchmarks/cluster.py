@@ -1,5 +1,9 @@
-"""Two slaves beside one, and beside PyTorch's DistributedDataParallel; what slaves learn; and what
-a job costs the master. It needs Fashion-MNIST, and the `cluster` and `peers` extras.
+"""Measures clusters. It needs the `cluster` extra. Name the parts to run, or none for all:
+
+speed     two slaves beside one, and beside PyTorch's DistributedDataParallel; needs `peers`
+accuracy  what slaves learn of Fashion-MNIST
+costs     the master's CPU time for a job, and each slave's traffic; needs root
+memory    the master's, with 100 MB of weights; needs root, and 1.5 GB for each slave
 
 This file is also the script that the masters run.
 """
@@ -14,6 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import cluster_costs
 import numpy as np
 import ours
 import peers
@@ -21,30 +26,17 @@ import peers
 from mokosh import units as u
 from mokosh.loaders import FullBatchLoader, open_dataset
 
-LEAST_SPEEDUP, MOST_LOSS = 1.6, 0.5  # the loss is in points of accuracy
+LEAST_SPEEDUP, MOST_LOSS, MOST_LOSS_OF_16 = 1.6, 0.5, 1.0  # losses are in points of accuracy
 NETS = peers.NETS | {
     "batch norm": (64, [("dense", 128), "bn", "relu", ("dense", 64), "bn", "relu", ("dense", 10)])
 }
-JOB_SECONDS = (0.75, 10)
-SLAVES = (10, 30, 100, 300, 1000)
 
 
-class MasterTime(u.Monitor):
-    writes, modes = ("cpu",), ("train",)
-
-    def before_epoch(self, now):
-        self.start = time.process_time()
-
-    def after_epoch(self, now):
-        now["cpu"] = time.process_time() - self.start
-
-
-def build(net="lenet", epochs=3, steps=None):
+def build(net="lenet", epochs=3):
     batch, spec = NETS[net]
     loader = FullBatchLoader(open_dataset("fashion-mnist"), batch, validation_ratio=0.1)
     solver = u.AdamW() if net == "batch norm" else u.SGD(0.01, momentum=0.9)
-    options = {"epochs": epochs, "steps_per_epoch": steps, "monitors": [MasterTime()]}
-    return u.Trainer(loader, ours.layers_of(spec), solver=solver, **options)
+    return u.Trainer(loader, ours.layers_of(spec), solver=solver, epochs=epochs)
 
 
 def run(*args):
@@ -118,32 +110,29 @@ def accuracy(seeds=3):
             for x in ([], ["--workers", 4, *options], many)
         ]
         print(f"| {net} | {' | '.join(f'{x:.2f}' for x in means)} |", flush=True)
-        met &= means[1] >= means[0] - MOST_LOSS
+        met &= means[1] >= means[0] - MOST_LOSS and means[2] > means[0] - MOST_LOSS_OF_16
     return met
 
 
-def model():
-    """Rounds are in step, so each takes one job's time, and the master's time for all its jobs."""
-    print(f"\n| network | master's ms a job | job, s | {' | '.join(map(str, SLAVES))} | limit |")
-    print("|---" * (len(SLAVES) + 4) + "|")
-    for net, jobs in (("mlp", 200), ("lenet", 100), ("wide", 40)):
-        later = run(f"net={net}", f"steps={jobs}", "--workers", 2, "--sync-steps", 1)["epochs"][1:]
-        cost = statistics.mean(x["train"]["cpu"] for x in later) / jobs
-        for seconds in JOB_SECONDS:
-            gains = " | ".join(f"{n * seconds / (seconds + n * cost):.0f}" for n in SLAVES)
-            print(f"| `{net}` | {1000 * cost:.0f} | {seconds} | {gains} | {seconds / cost:.0f} |")
-    return True
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["speed", "accuracy", "model"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", default=["speed", "accuracy", "costs", "memory"])
+    parser.add_argument("--rounds", type=int, default=5, help="for speed")
+    parser.add_argument(
+        "--slaves", type=int, nargs="+", default=[2, 4, 8], help="for costs, memory"
+    )
     parser.add_argument("--ddp", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.ddp:
         return ddp_rank(int(args.ddp[2]), int(args.ddp[0]), args.ddp[1])
-    parts = {"speed": lambda: speed(args.rounds), "accuracy": accuracy, "model": model}
+    parts = {
+        "speed": lambda: speed(args.rounds),
+        "accuracy": accuracy,
+        "costs": lambda: cluster_costs.time_and_traffic(args.slaves),
+        "memory": lambda: cluster_costs.memory(args.slaves),
+    }
     met = [parts[name]() for name in args.parts]
     return None if all(met) else "a target was missed"
 
