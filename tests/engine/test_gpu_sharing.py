@@ -104,6 +104,21 @@ def test_dlpack_goes_there_and_back_on_one_memory(cuda_gpu):
     assert x.mem.tolist() == [[3, 4], [5, 6]] == Array.from_dlpack(x.T).mem.T.tolist()
 
 
+def test_one_plan_cannot_write_through_one_array_what_it_has_as_another(cuda_gpu):
+    device = cuda_gpu()
+    x = Array.from_dlpack(Foreign(device, range(8)))
+    first, second, alias = map(Array.from_dlpack, (x[:4], x[4:], x[4:]))
+    with Graph() as graph:
+        first += second + alias
+    Plan(graph, device).run()
+    assert x.mem.tolist() == [8, 11, 14, 17, 4, 5, 6, 7]
+    with Graph() as graph:
+        second += 1
+        doubled = alias + second
+    with pytest.raises(WorkflowError, match="same GPU memory"):
+        Plan(graph, device, keep=[doubled])
+
+
 def test_a_tensor_is_taken_with_no_copy_and_kept_alive(cuda_gpu):
     device = cuda_gpu()
     tensor = Foreign(device, [1, 2, 3])
