@@ -7,6 +7,7 @@ lines see `turn`, the stage of local memory in use, and in `put` a place: `i` ou
 from collections.abc import Callable
 
 from mokosh.engine.gpu.source import GpuKernel, c_type
+from mokosh.engine.integers import ceil_div
 
 from .cost_model import Problem, Tile
 from .operands import Operand
@@ -119,7 +120,8 @@ class WarpTiles:
         self, kernel: GpuKernel, tile: Tile, problem: Problem, a: Operand, b: Operand
     ) -> None:
         self.kernel, self.tile, self.problem, self.operands = kernel, tile, problem, (a, b)
-        self.memory = local_pool(kernel, tile.local_bytes(problem), problem.local_bytes)
+        stages = min(tile.stages, ceil_div(min(tile.chunk, problem.depth), tile.depth))
+        self.memory = local_pool(kernel, stages * tile.stage_bytes(problem), problem.local_bytes)
         self.blocks = tile.down // 16, tile.across // 16
 
     def _matrix(self, side: int, turn: str = "turn") -> Matrix:

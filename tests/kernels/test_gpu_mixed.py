@@ -159,6 +159,15 @@ def test_large_tiles_ask_for_more_shared_memory_and_give_the_same_bits(mixed_gpu
     assert_close(found[0][0], rounded(a * 3) @ rounded(b * 3), 1e-5)
 
 
+def test_a_shallow_product_takes_only_the_stages_that_it_fills():
+    target = GpuTarget(units=132, tensor_cores=True, local_bytes=48896, pipeline_bytes=232448)
+    with Graph() as graph:
+        Array.zeros((100_000, 16)) @ Array.zeros((16, 32))
+    (kernel,) = graph.ops[-1].gpu(target)
+    stage = int(re.search(r"turn \* (\d+)", Routine(kernel).text)[1])
+    assert kernel.local_bytes == stage
+
+
 @pytest.mark.sampled(3)
 @over(
     [
