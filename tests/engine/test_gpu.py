@@ -441,6 +441,16 @@ def test_the_stand_in_catches_what_it_should(stand_in):
         assert complaint in stand_in.complaints()
 
 
+@pytest.mark.parametrize("group", [1, 16], ids=["between groups", "within a group"])
+def test_the_stand_in_shows_up_a_race_whichever_way_it_runs(group, stand_in):
+    unit = Own(source="KERNEL void last(GLOBAL float *y) { *y = GLOBAL_ID(0); }", recordable=False)
+    unit.args, unit.geometry = lambda: (unit.y,), {"threads": 16, "group": group}
+    winners = set()
+    unit.cuda_run = lambda: (unit.ocl_run(), winners.add(unit.y.mem[0]))
+    run_in_loop(unit, steps=2, backend=CUDADevice())
+    assert winners == {0, 15}
+
+
 def devices(*hidden, **env):
     Path("sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({hidden}))")
     done = mokosh("devices", env={"PYTHONPATH": first_on_path("."), "MOKOSH_BACKEND": "", **env})

@@ -96,10 +96,11 @@ static void check_guards(Address start, size_t bytes) {
 
 // The threads of a warp take turns, each until its next barrier or shuffle, and a warp goes as far
 // as it can before the next one starts. swapcontext would make a system call at each turn, so a
-// context only starts a fiber, which then serves every block.
+// context only starts a fiber, which then serves every block. A GPU promises no order, so every
+// other block takes its threads from last to first, and every other launch its blocks.
 static const unsigned WARP = 32;
 static jmp_buf scheduler, fibers[1024];
-static bool ended[1024], waiting[1024];
+static bool ended[1024], waiting[1024], last_thread_first, last_block_first;
 static unsigned turn, block_size;
 static std::vector<unsigned> at_barrier[16], in_warp[1024 / WARP];
 static const Function *running;
@@ -154,8 +155,9 @@ static void start_fiber() {
 // One turn for each thread of a warp that can go on. Says whether any could.
 static bool advance(unsigned warp) {
   bool moved = false;
-  for (turn = warp * WARP; turn < std::min(block_size, (warp + 1) * WARP); turn++) {
-    if (ended[turn] || waiting[turn]) continue;
+  for (unsigned lane = 0; lane < WARP; lane++) {
+    turn = warp * WARP + (last_thread_first ? WARP - 1 - lane : lane);
+    if (turn >= block_size || ended[turn] || waiting[turn]) continue;
     threadIdx = {turn % blockDim.x, turn / blockDim.x % blockDim.y, turn / blockDim.x / blockDim.y};
     running->waits ? resume() : run_thread();
     moved = true;
@@ -169,8 +171,8 @@ static void run_block(unsigned count) {
   memset(ended, 0, block_size = count);
   while (memchr(ended, 0, count)) {
     bool moved = false;
-    for (unsigned warp = 0; warp * WARP < count; warp++)
-      while (advance(warp)) moved = true;
+    for (unsigned n = 0, warps = (count + WARP - 1) / WARP; n < warps; n++)
+      while (advance(last_thread_first ? warps - 1 - n : n)) moved = true;
     if (moved) continue;
     complain(0, "only some threads of a block reached a barrier, or of a warp a shuffle");
     for (auto &threads : at_barrier) release(threads);
@@ -192,7 +194,10 @@ static int prepare(const KernelNode &node, Work &work) {
   REQUIRE(*(size_t *)extra[3] == function->bytes, OUT_OF_RESOURCES);
   work = [=, shared = node.shared, packed = string((char *)extra[1], function->bytes)] {
     running = function, arguments = packed.data(), gridDim = grid, blockDim = block;
-    for (size_t at = 0; at < size_t(grid.x) * grid.y * grid.z; at++) {
+    last_block_first = !last_block_first;
+    for (size_t n = 0, blocks = size_t(grid.x) * grid.y * grid.z; n < blocks; n++) {
+      size_t at = last_block_first ? blocks - 1 - n : n;
+      last_thread_first = last_block_first != n % 2;
       blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
       memset(dynamic_shared, POISON, shared + 2 * GUARD);
       run_block(block.x * block.y * block.z);
