@@ -39,7 +39,7 @@ class Module(pytest.Module):
             return super().collect()
         except self.CollectError as error:
             if name := missing_library(error):
-                pytest.skip(f"needs {name}", allow_module_level=True)
+                pytest.skip(f"{self.path.name} needs {name}", allow_module_level=True)
             raise
 
 

@@ -11,6 +11,7 @@ from support import assert_close, compute
 
 from mokosh import kernels as ops
 from mokosh.engine import Array, Graph, NumpyDevice, Plan, open_device
+from mokosh.engine.device import PRECISIONS
 from mokosh.engine.gpu.calls import Function
 from mokosh.engine.gpu.launches.merging import merge
 from mokosh.engine.gpu.source import GpuKernel, GpuTarget
@@ -93,16 +94,17 @@ def test_small_products_share_a_launch_with_fewer_threads_than_it_has(precision,
     assert any(stage.threads < x.threads for x in routines for stage in x.stages)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("units", [132, 20])
-@pytest.mark.parametrize("precision", ["float32", "mixed"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_step_of_the_benchmarks_vgg_has_at_most_35_launches(precision, units, cuda_gpu):
     def block(filters):
         return [[Conv2d(filters, 3, padding=1), BatchNorm(), ReLU()] for _ in range(2)]
 
     device = cuda_gpu(precision=precision, tune=False)
     device.target, device._functions = replace(device.target, units=units), {}
-    device._compile = lambda routines: [Function(x.name, None, 1024) for x in routines]
+    routines = []
+    device._compile = lambda new: routines.extend(new) or [Function(x.name, 0, 1024) for x in new]
     x = np.random.default_rng(0).standard_normal((256, 28, 28, 1), np.float32)
     loader = FullBatchLoader(Dataset.from_arrays(x, np.arange(256) % 10), 128, drop_last=True)
     layers = [block(32), MaxPool(2), block(64), MaxPool(2), Dense(128), ReLU(), Dense(10)]
@@ -110,6 +112,8 @@ def test_a_step_of_the_benchmarks_vgg_has_at_most_35_launches(precision, units, 
     trainer.prepare(backend=device, save=False)
     plans = [block.plan for block in scheduler_of(trainer).blocks if block.plan]
     assert 25 < max(len(plan.launches) for plan in plans) <= 35
+    sums = [x for routine in routines for x in routine.stages if "sum_128x28x28x32" in x.name]
+    assert sums and all("__shfl_down_sync" in "".join(x.lines) for x in sums)
 
 
 def to_tf32(x):

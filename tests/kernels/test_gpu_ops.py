@@ -9,16 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gpus import CUDA, OPENCL, like_a_large_gpu, open_gpu, poisoned
+from gpus import CUDA, OPENCL, like_a_large_gpu, open_gpu, poisoned, rounded
 from op_cases import CASES, TOLERANCE, conv_case, matmul_case, one_of_each_kind, over
 from support import ROOT, assert_close, compute, first_on_path
 
-from mokosh.engine import Array, Graph, NumpyDevice, OpenCLDevice
+from mokosh import kernels as ops
+from mokosh.engine import Array, Graph, NumpyDevice, OpenCLDevice, gradients
+from mokosh.engine.device import PRECISIONS
 from mokosh.engine.gpu import cuda
-from mokosh.engine.gpu.cuda_compiler import Nvrtc, parameter_sizes
+from mokosh.engine.gpu.cuda_compiler import CompileError, Nvrtc, parameter_sizes
 from mokosh.engine.gpu.launches.chains import chained
 from mokosh.engine.gpu.launches.merging import merge
-from mokosh.engine.gpu.source import GpuTarget
+from mokosh.engine.gpu.source import GpuTarget, Routine
 from mokosh.engine.graph.fusion import optimize
 from mokosh.kernels.rewrites.bfloat16 import in_bfloat16
 
@@ -96,9 +98,34 @@ def test_nvrtc_compiles_every_kernel(architecture, part):
     assert parameter_sizes(cubin) == {routine.name: [8] * len(routine.arrays) for routine in found}
 
 
-def to_bfloat16(x):
-    bits = x.view(np.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).view(np.float32)
+def hungriest(target):
+    """The kernels that need the most registers: every large tile, and the widest heads."""
+    a, heads = Array.zeros((4096, 4096)), [Array.zeros((8, 1024, n)) for n in (64, 128)]
+    with Graph() as graph:
+        outputs = [a @ a]
+        for x in heads:
+            y = ops.scaled_dot_product_attention(x, x, x, causal=True)
+            outputs += gradients(ops.sum(y * y), [x])
+    alive = {x.storage for x in outputs}
+    fused = optimize(graph.ops, alive)
+    if target.tensor_cores and not target.tf32:
+        fused = in_bfloat16(fused, alive)
+    target = replace(target, choose=lambda variants: [x for each in variants for x in each()])
+    kernels = [x for op in fused for x in op.gpu(target) if not x.light]
+    return [Routine(x) for x in kernels if x.name.startswith("matmul") or not target.tf32]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_hungriest_kernels_keep_all_in_registers(precision):
+    pytest.importorskip("cuda.bindings")
+    forms = {"tensor_cores": precision != "float32", "tf32": precision == "tf32"}
+    found = hungriest(GpuTarget(units=132, local_bytes=48896, pipeline_bytes=232448, **forms))
+    strict = [*cuda.OPTIONS, "--ptxas-options=-warn-lmem-usage", "--ptxas-options=-Werror"]
+    Nvrtc().compile(cuda.HEAD + "".join(x.text for x in found), 90, strict)
+    starved = cuda.HEAD.replace("__launch_bounds__(n)", "__maxnreg__(32)")
+    with pytest.raises(CompileError, match="Local memory used"):
+        Nvrtc().compile(starved + found[0].text, 90, strict)
 
 
 @pytest.mark.slow
@@ -115,13 +142,10 @@ def to_bfloat16(x):
         conv_case((2, 11, 7, 9), (2, 3), 10, 2, 1),
     ]
 )
-def test_mixed_precision_rounds_the_operands_to_bfloat16_and_nothing_else(case, cuda_gpu):
-    device = poisoned(cuda_gpu(precision="mixed"))
-    if device.precision != "mixed":
-        pytest.skip("needs a GPU with bfloat16")
-    inputs = case.inputs("float32")
-    rounded = [to_bfloat16(x).astype(float) for x in inputs]
-    assert_close(compute(case.function, *inputs, device=device), case.expected(*rounded), 1e-5)
+def test_mixed_precision_rounds_the_operands_to_bfloat16_and_nothing_else(case, mixed_gpu):
+    device, inputs = mixed_gpu, case.inputs("float32")
+    expected = case.expected(*map(rounded, inputs))
+    assert_close(compute(case.function, *inputs, device=device), expected, 1e-5)
     exact = compute(case.everything, *inputs, device=NumpyDevice(numba=False))
     for got, wanted in zip(compute(case.everything, *inputs, device=device), exact, strict=True):
         assert_close(got, wanted, 2**-7)

@@ -1,8 +1,6 @@
 """RNN, LSTM, GRU and users' cells."""
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 from trainers import Crash, Keyed, digest, hook, simple
 
@@ -230,6 +228,9 @@ def encoder_and_decoder():
     ],
 )
 def test_a_model_of_token_ids_with_a_mask_is_saved_and_exported(make):
+    import onnx  # here, so that benchmarks/gpu.py can run this file's GPU tests without them
+    import onnxruntime
+
     lengths = np.resize(LENGTHS, 24)
     given = {"x": RNG.integers(0, 9, (24, 6)), "mask": np.arange(6) < lengths[:, None]}
     given["lengths"] = lengths

@@ -1,7 +1,6 @@
 """Networks of series, images and volumes, from PyTorch's weights to an exported model."""
 
 import numpy as np
-import onnxruntime
 import pytest
 from support import assert_close
 
@@ -79,6 +78,8 @@ def check_training(network, dtype, tolerance, **options):
         solver.step()
     model, expected = u.Model.load("run"), module.eval()(inputs).detach().numpy()
     assert_close(model.outputs(x), expected, tolerance)
+    import onnxruntime  # last, so that benchmarks/gpu.py checks the above without it
+
     model.export_onnx("model.onnx")
     (exported,) = onnxruntime.InferenceSession("model.onnx").run(["outputs"], {"x": x.astype("f4")})
     assert_close(exported, expected, 1e-4)
