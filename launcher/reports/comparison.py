@@ -1,6 +1,7 @@
 """Runs side by side, and tables for a terminal."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,13 +32,19 @@ class Summary(NamedTuple):
     figures: Row
 
 
-def table(summaries: Iterable[Summary]) -> list[Row]:
-    """For each run, what the runs differ in, and its figures."""
+def table(summaries: Iterable[Summary], *, brief: bool = False) -> list[Row]:
+    """For each run, what the runs differ in, and its figures.
+
+    Args:
+        brief: Leave out a network or solver that differs only as one script's settings do.
+    """
     runs = list(summaries)
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     columns = {key: [run.settings.get(key) for run in runs] for key in keys}
     columns = {key: x for key, x in columns.items() if len({*map(to_json, x)}) > 1}
     for key in dict.fromkeys(key for run in runs for key in run.setup):
+        if brief and _follows_from_settings(key, runs):
+            continue
         values = [run.setup.get(key) for run in runs]
         if _differs_in(key, runs) and not any(_repeats(values, x) for x in columns.values()):
             columns[f"setup/{key}" if key in keys else key] = values
@@ -58,6 +65,16 @@ def _differs_in(key: str, runs: Sequence[Summary]) -> bool:
     """What is not known of a run is no difference; but that its solver lacks an argument is."""
     known = [run.setup for run in runs if key.partition("/")[0] in run.setup]
     return len({to_json(setup.get(key)) for setup in known}) > 1
+
+
+def _follows_from_settings(key: str, runs: Sequence[Summary]) -> bool:
+    codes = {run.setup.get("code") for run in runs}
+    if len(codes) > 1 or None in codes:
+        return False
+    alike = defaultdict[str, list[Summary]](list)
+    for run in runs:
+        alike[to_json(sorted(run.settings.items()))].append(run)
+    return not any(_differs_in(key, group) for group in alike.values())
 
 
 def _repeats(values: Sequence[Any], others: Sequence[Any]) -> bool:

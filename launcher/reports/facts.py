@@ -66,7 +66,7 @@ def run_facts(folder: Path, root: Path) -> Facts:
     }
 
 
-def compared(folders: list[Path], root: Path) -> list[Row]:
+def compared(folders: list[Path], root: Path, *, brief: bool = False) -> list[Row]:
     """The rows of `mokosh runs`, with what each run is doing."""
     if len(folders) > MOST_RUNS:
         folders = sorted(sorted(folders, key=lambda x: stamp_of(x / MARKER))[-MOST_RUNS:])
@@ -81,7 +81,7 @@ def compared(folders: list[Path], root: Path) -> list[Row]:
             summaries.append(summary._replace(name=name, state=state))
         except InputError:
             damaged.append({"run": name, "state": "damaged"})
-    return table(summaries) + damaged
+    return table(summaries, brief=brief) + damaged
 
 
 def _state(record: Record, summary: Summary, status: Facts | None) -> str:

@@ -178,10 +178,7 @@ def _comparison(rows: Sequence[Row], root: Path, view: View, at: str | None) -> 
     for row, line in zip(rows, lines, strict=True):
         name, line[1] = row["run"], panel.state_badge(row["state"])
         if at is not None:
-            ticked = "" if name in chosen else None
-            box = tag(
-                "input", type="checkbox", name="pick", value=name, checked=ticked, aria_label="plot"
-            )
+            box = _tick_box(row, is_ticked=name in chosen)
             line[0] = tag("span", box, " ", tag("a", line[0], href=address("run", name=name)))
     header = columns if at is None else [_sorter(column, view, at) for column in columns]
     listing = tag("div", table(header, lines), class_="scroll tall")
@@ -195,6 +192,23 @@ def _comparison(rows: Sequence[Row], root: Path, view: View, at: str | None) -> 
     return [*panel.chart_cards(charts, "compared"), card("Runs", listing, key="runs", wide=True)]
 
 
+def _tick_box(row: Row, *, is_ticked: bool) -> Markup:
+    return tag(
+        "input",
+        type="checkbox",
+        name="pick",
+        value=row["run"],
+        checked="" if is_ticked else None,
+        disabled=None if _has_curves(row) else "",
+        aria_label="plot",
+    )
+
+
+def _has_curves(row: Row) -> bool:
+    """A pruned or failed trial keeps no epochs."""
+    return row["state"] == "running" or bool(row.get("epochs done") or row.get("members"))
+
+
 def _sorter(column: str, view: View, at: str) -> Markup:
     """A heading that sorts by its column, or turns that order round."""
     arrow = {column: " ↑", f"-{column}": " ↓"}.get(view.sort, "")
@@ -205,8 +219,8 @@ def _sorter(column: str, view: View, at: str) -> Markup:
 
 def chosen_runs(rows: Sequence[Row], picks: Sequence[str]) -> list[str]:
     """Those to plot. With no picks: any that are running, and then the best."""
-    readable = [row for row in rows if row["state"] != "damaged"]
-    ranks = {x["run"]: (x["state"] != "running", x.get("valid/loss") or 1e300) for x in readable}
+    drawable = filter(_has_curves, rows)
+    ranks = {x["run"]: (x["state"] != "running", x.get("valid/loss") or 1e300) for x in drawable}
     if picks:
         return sorted(name for name in ranks if name in picks)
     return sorted(sorted(ranks, key=ranks.__getitem__)[:COLOURS])

@@ -83,10 +83,27 @@ def full_summary_of(record: Record, folder: Path | None) -> Summary:
 
 
 def epochs_of(folder: Path) -> list[Any]:
-    """A run's figures by epoch. A search has those of its best trial."""
+    """A run's figures by epoch. A search has those of its best trial.
+
+    An ensemble has its members' means, up to the last epoch that all of them reached.
+    """
+    if members := _ended(folder, MEMBERS):
+        return [_mean_epoch(epoch) for epoch in zip(*map(_epochs_in, members), strict=False)]
     record = record_of(folder)
     if isinstance(best := summary_of(record, folder).figures.get("best trial"), int):
         record = next(iter(_ended(folder, f"{TRIALS}/{best:04}")), record)
+    return _epochs_in(record)
+
+
+def _mean_epoch(members: Sequence[Mapping[str, Any]]) -> dict[str, Row]:
+    epoch: dict[str, Row] = {}
+    for path, mean in _means([figures_of({"epochs": [x]}) for x in members]).items():
+        mode, _, name = path.partition("/")
+        epoch.setdefault(mode, {})[name] = mean
+    return epoch
+
+
+def _epochs_in(record: Record) -> list[Any]:
     epochs = record.results.get("epochs")
     return epochs if isinstance(epochs, list) else []
 
@@ -147,5 +164,9 @@ def _of_trial(trial: Record) -> tuple[Row, Row]:
 
 def _mean_figures(members: Sequence[Any]) -> Row:
     each = [figures_of(member) for member in members if isinstance(member, dict)]
+    return {"members": len(each)} | _means(each)
+
+
+def _means(each: Sequence[Row]) -> Row:
     keys = [key for own in each[:1] for key in own if key.startswith(("train/", "valid/"))]
-    return {"members": len(each)} | {key: fmean(x[key] for x in each if key in x) for key in keys}
+    return {key: fmean(x[key] for x in each if key in x) for key in keys}

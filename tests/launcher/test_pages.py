@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 import wave
 from pathlib import Path
 
@@ -126,6 +127,23 @@ def test_a_hidden_tab_whose_timers_sleep_sees_a_search_end(page):
 
 
 @pytest.mark.slow
+def test_an_ensemble_shows_its_progress_and_its_end(page):
+    with started("--web-status", "--web-port", "0", "--ensemble", "2") as process:
+        try:
+            summary = opened(page, process)
+            expect(summary).to_contain_text("Members0 of 2")
+            expect(summary).not_to_contain_text("Time so far0.0 s")
+        finally:
+            Path("go").touch()
+        expect(summary.locator(".badge")).to_have_text("finished")
+        assert process.wait(60) == 0
+    members = json.loads(Path("run/result.json").read_text())["members"]
+    mean = np.mean([x["epochs"][x["best_epoch"] - 1]["valid"]["accuracy"] for x in members])
+    expect(summary).to_contain_text(f"Mean validation accuracy{mean:.2%}")
+    expect(summary).to_contain_text("Members2 of 2")
+
+
+@pytest.mark.slow
 def test_the_page_of_a_killed_run_does_not_go_on_saying_running(page):
     with started("--web-status", "--web-port", "0") as process:
         try:
@@ -228,6 +246,50 @@ def test_rows_are_of_each_runs_best_model_and_name_what_differs(runs, capsys):
         changed(Path(f"runs/search/trials/{number:04}/result.json"), trial={"state": state})
     states = [x["state"] for x in rows("runs/search/trials").values()]
     assert states == ["pruned", "failed", "finished"]
+
+
+@pytest.mark.slow
+def test_each_ticked_run_has_a_curve_and_a_network_is_a_column_only_if_it_is_news(
+    page, runs, capsys
+):
+    shutil.copytree(runs / "search/trials/0001", "runs/pruned")
+    Path("runs/pruned/result.json").write_text('{"trial": {"state": "pruned"}}')
+    assert in_process(capsys, "run", SCRIPT, "--ensemble", 2, "--out", "runs/pair")[0] == 0
+    members = json.loads(Path("runs/pair/result.json").read_text())["members"]
+    last = np.mean([x["epochs"][-1]["train"]["loss"] for x in members])
+    with serving("dashboard", "runs") as port:
+        page.goto(f"http://127.0.0.1:{port}/")
+        expect(page.locator("#compared .legend").first).to_have_text(f"pair {last:.4g}")
+        expect(page.locator("input[value=pruned]")).to_be_disabled()
+        expect(page.locator("input:checked")).to_have_count(1)
+
+    def has_network_column():
+        return "network" in in_process(capsys, "runs", "alike")[1].splitlines()[0]
+
+    for width in (8, 16):
+        folder = Path(shutil.copytree(runs / HOSTILE, f"alike/{width}"))
+        setup = read_status(folder)["setup"] | {"network": f"Dense({width})"}
+        changed(folder / "status.json", setup=setup)
+        changed(folder / "run.json", id=str(width), config={"width": 8})
+    assert has_network_column()
+    changed(Path("alike/16/run.json"), config={"width": 16})
+    assert not has_network_column()
+    assert json.loads(in_process(capsys, "runs", "alike", "--json")[1])[0]["network"]
+
+
+def test_a_search_under_way_shows_its_best_so_far_and_a_failed_one_its_whole_error(page, runs):
+    folder = Path(shutil.copytree(runs / "search", "search"))
+    best = json.loads((folder / "result.json").read_text())["best"]
+    (folder / "result.json").unlink()
+    elsewhere = {"host": "another machine"}
+    changed(folder / "status.json", state="running", process=elsewhere, time=time.time())
+    error = "cannot read " + "/a long folder" * 20 + "/flowers.csv."
+    with serving("dashboard", folder) as port:
+        page.goto(f"http://127.0.0.1:{port}/")
+        leader = f"Best so fartrial {best['number']}Validation accuracy{best['value']:.2%}"
+        expect(page.locator("#summary")).to_contain_text(leader)
+        changed(folder / "status.json", state="failed", error=error)
+        expect(page.locator("#summary .warning")).to_have_text(error)
 
 
 @pytest.mark.slow

@@ -39,7 +39,8 @@ def execute(args: Namespace) -> None:
         writer = csv.writer(sys.stdout, lineterminator="\n")
         writer.writerows(map(as_text, line) for line in (columns, *cells))
     else:
-        brief = _columns_of(table(summary_of(record, folders.get(record.id)) for record in store))
+        summaries = (summary_of(record, folders.get(record.id)) for record in store)
+        brief = _columns_of(table(summaries, brief=True))
         columns = [key for key in columns if key in brief or key == args.sort]
         print(
             aligned([columns, *([_cell(row.get(key), ".4g") for key in columns] for row in rows)])

@@ -54,7 +54,8 @@ def _takes(model: Model, decoder: Decoder | None) -> list[Markup]:
     if columns := columns_of(model):
         rows = [[_label(x), x["kind"], _values(x)] for x in columns]
         listing = tag("div", table(["column", "kind", "values"], rows), class_="scroll short")
-        return [tag("p", "Rows of a table. Any cell may be empty."), listing]
+        count = "one column" if len(rows) == 1 else f"{len(rows):,} columns"
+        return [tag("p", f"Rows of a table, of {count}. Any cell may be empty."), listing]
     if decoder is not None:
         return [tag("p", _about_files(decoder))]
     if model.tokenizer is not None:
@@ -64,7 +65,8 @@ def _takes(model: Model, decoder: Decoder | None) -> list[Markup]:
         free = [0] if description.sequences else description.open_axes.get(key, ())
         lengths = ["any" if axis in free else str(x) for axis, x in enumerate(shape)]
         rows.append([key, " x ".join(lengths) or "one value"])
-    return [tag("p", "Numbers in nested lists, not normalised."), table(["input", "shape"], rows)]
+    about = tag("p", "Numbers in nested lists, on the scale of the data that it was trained on.")
+    return [about, table(["input", "shape"], rows)]
 
 
 def _about_files(decoder: Decoder) -> str:

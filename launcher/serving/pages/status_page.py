@@ -59,7 +59,8 @@ class Dashboard(Site):
         if (runs := run_folders(self._root)) == [self._root]:
             return self._run_page(request)
         with trusting("a run's folder"):
-            return overview_page(compared(runs, self._root), self._root, _view(request))
+            rows = compared(runs, self._root, brief=True)
+            return overview_page(rows, self._root, _view(request))
 
 
 def _view(request: Request) -> View:
