@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from mokosh.engine import InputError, WorkflowError
+from mokosh.loaders import Dataset, FullBatchLoader
 
 from .layers import Layer
 from .losses import Loss, use_of
@@ -128,6 +129,9 @@ def require(part: Any, kind: type) -> Any:
         if any(x.__module__.startswith("torch.") for x in type(part).__mro__):
             shown, hint = type(part).__name__, FOR_PYTORCH_PARTS.get(kind.__name__, "")
             raise InputError(f"this needs a {kind.__name__}, not PyTorch's {shown}.{hint}")
+        if isinstance(part, Dataset) and kind is FullBatchLoader:
+            hint = FOR_PYTORCH_PARTS["FullBatchLoader"]
+            raise InputError(f"this needs a FullBatchLoader, not a data set.{hint}")
         hint = f" Call it: {part.__name__}()." if isinstance(part, type) else ""
         raise InputError(f"this needs a {kind.__name__}, not {part!r}.{hint}")
     return part

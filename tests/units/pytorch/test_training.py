@@ -369,6 +369,7 @@ def test_a_part_of_pytorch_in_the_place_of_ours_is_told_the_way():
         ({"loss": nn.MSELoss()}, "loss=from_torch"),
         ({"solver": torch.optim.Adam(module.parameters())}, "solver=AdamW"),
         ({"loader": torch.utils.data.DataLoader(pairs)}, r"FullBatchLoader\(data\)"),
+        ({"loader": Dataset.from_arrays(np.ones((8, 4)))}, r"a data set. .*Loader\(data\)"),
     ]:
         right = {"loader": FullBatchLoader(pairs), "layers": u.from_torch(module)}
         with pytest.raises(InputError, match=way):
