@@ -7,9 +7,11 @@ from op_cases import Case, attended, attention_case, over
 from support import assert_close, compute
 
 from mokosh import kernels as ops
+from mokosh import units as u
 from mokosh.engine import Array, Graph, NumpyDevice, gradients
 from mokosh.engine.gpu.source import GpuTarget
 from mokosh.kernels import scaled_dot_product_attention as attention
+from mokosh.loaders import Dataset, FullBatchLoader
 
 
 def heads_of(x):
@@ -110,3 +112,21 @@ def test_every_head_fits_the_shared_memory_of_a_consumer_gpu(width):
     assert len(kernels) == 3
     for kernel in kernels:
         assert kernel.local_bytes <= (101376 if kernel.dynamic_bytes else 48896)
+
+
+@pytest.mark.slow
+def test_a_transformer_and_a_gru_train_as_in_float32(mixed_gpu):
+    """Attention, a scan, chained norms and bfloat16 activations meet in one graph."""
+
+    def trained(backend, rate):
+        ids = np.random.default_rng(0).integers(0, 21, (48, 10))
+        data = Dataset.from_arrays(ids, ids[:, -1] % 3, task="classification")
+        layers = [u.Embedding(21, 16), u.TransformerBlock(2), u.GRU(12), u.GlobalAvgPool1d()]
+        loader, layers = FullBatchLoader(data, 8), [*layers, u.Dense(3)]
+        trainer = u.Trainer(loader, layers, solver=u.SGD(rate), epochs=1)
+        assert not trainer.run(backend=backend, save=False)["fallbacks"]
+        return trainer.model().outputs(ids)
+
+    start, exact = (trained(NumpyDevice(numba=False), rate) for rate in (1e-30, 0.1))
+    error = np.linalg.norm(trained(mixed_gpu, 0.1) - exact) / np.linalg.norm(exact - start)
+    assert 2**-14 < error < 2**-5
