@@ -184,6 +184,22 @@ def torch_step(batch, layers, x, y, compiled, solver="sgd", mixed=False):
     return run
 
 
+def jax_adamw(state, g):
+    """The parameters, both moments and the step count, after a step with the gradients `g`."""
+    import jax
+    import jax.numpy as jnp
+
+    p, m, v, t = state
+    t = t + 1
+    m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, m, g)
+    v = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, v, g)
+    rate, unbias = 1e-3 / (1 - 0.9**t), jax.lax.rsqrt(1 - 0.999**t)
+    p = jax.tree.map(
+        lambda p, m, v: p * (1 - 1e-5) - rate * m / (jnp.sqrt(v) * unbias + 1e-8), p, m, v
+    )
+    return p, m, v, t
+
+
 def jax_step(batch, layers, x, y, scanned, dtype="float32", solver="sgd"):
     import jax
     import jax.numpy as jnp
@@ -240,15 +256,7 @@ def jax_step(batch, layers, x, y, scanned, dtype="float32", solver="sgd"):
         return -jnp.take_along_axis(jax.nn.log_softmax(jnp.float32(a)), t[:, None], 1).mean()
 
     def adamw(state, i, xs, ys):
-        p, m, v, t = state
-        g, t = jax.grad(loss)(p, xs[i], ys[i]), t + 1
-        m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, m, g)
-        v = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, v, g)
-        rate, unbias = 1e-3 / (1 - 0.9**t), jax.lax.rsqrt(1 - 0.999**t)
-        p = jax.tree.map(
-            lambda p, m, v: p * (1 - 1e-5) - rate * m / (jnp.sqrt(v) * unbias + 1e-8), p, m, v
-        )
-        return p, m, v, t
+        return jax_adamw(state, jax.grad(loss)(state[0], xs[i], ys[i]))
 
     def sgd(state, i, xs, ys):
         p, v = state

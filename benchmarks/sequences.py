@@ -17,6 +17,7 @@ import time
 
 import numpy as np
 import racing
+from peers import jax_adamw
 from racing import PLAIN, paired_ratio, race
 
 TARGETS = {"gpt": 1.75, "lstm": 1.3, "gru": 1.5, "tcn": 2.0, "resnet20": 2.75, "mobile": 2.5}
@@ -78,15 +79,7 @@ def in_jax(name, x, y, scanned):
         return -jnp.take_along_axis(logs, y[..., None], -1).mean()
 
     def step(state, rows, xs, ys):
-        p, m, v, t = state
-        g, t = jax.grad(loss)(p, xs[rows], ys[rows]), t + 1
-        m = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, m, g)
-        v = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, v, g)
-        rate, unbias = 1e-3 / (1 - 0.9**t), jax.lax.rsqrt(1 - 0.999**t)
-        p = jax.tree.map(
-            lambda p, m, v: p * (1 - 1e-5) - rate * m / (jnp.sqrt(v) * unbias + 1e-8), p, m, v
-        )
-        return p, m, v, t
+        return jax_adamw(state, jax.grad(loss)(state[0], xs[rows], ys[rows]))
 
     def steps(state, order, xs, ys):
         return jax.lax.scan(lambda state, rows: (step(state, rows, xs, ys), None), state, order)[0]
