@@ -116,7 +116,8 @@ def serving(*args, warnings=(), fuzzed=False, **env):
     with subprocess.Popen(command, env=os.environ | env, **pipes) as process:
         try:
             line = next((line for line in process.stdout if "serving at" in line), None)
-            yield int(re.search(r":(\d+)$", line or process.stderr.read())[1])
+            assert line, process.stderr.read()
+            yield int(re.search(r":(\d+)$", line)[1])
         finally:
             process.terminate()
         expected = "".join(f"warning: in a request: {warning}\n" for warning in warnings)

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from llvmlite.binding import llvm_version_info
 from op_cases import attention_case, conv_case, matmul_case, over
 from support import GuardedDevice, assert_close, batch, compute
 
@@ -24,6 +25,8 @@ from mokosh.units import SGD, BatchNorm, Conv2d, Dense, ReLU, Trainer
 
 EMULATED = {"precision": "mixed", "bfloat16": "emulated"}
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+# In Apple's syntax, LLVM 20 lists `bfdot` without its registers.
+APPLE = "arm64-apple-darwin" if llvm_version_info[0] > 20 else ARM
 ISAS = ["avx512", "avx512", "avx2", "avx512", "neon"]
 
 
@@ -308,7 +311,7 @@ def loops_of(text):
         Target("avx512", X86, "znver5", "", 2, bfloat16="native"),
         Target("avx512", X86, "sapphirerapids", "", 2, bfloat16="native"),
         Target("neon", ARM, "neoverse-v1", "", 2, bfloat16="native"),
-        Target("neon", "arm64-apple-darwin", "apple-m2", "", 2, bfloat16="native"),
+        Target("neon", APPLE, "apple-m2", "", 2, bfloat16="native"),
     ],
     ids=lambda machine: machine.cpu,
 )

@@ -116,7 +116,10 @@ SCATTERS = {
         ints(0, 9, 4, 6, dtype="i2"),
         ints(0, 6, 3),
     ),
-    "set from itself": (changing(lambda x: x.__setitem__(x, x[::-1])), rng.permutation(70)),
+    "set from itself": (  # older numpy reads an index that it has already overwritten
+        changing(lambda x: x.__setitem__(x if isinstance(x, Array) else x.copy(), x[::-1])),
+        rng.permutation(70),
+    ),
     "set from its own values": (
         changing(lambda x, i: x.__setitem__(i, x[:70] * 2)),
         floats(99),
