@@ -2,7 +2,7 @@
 # What the scripts of this folder share. Each sources it first.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-unset PYTHONPATH
+unset MOKOSH_CACHE PYTHONPATH PYTHONPYCACHEPREFIX
 unset PYTHONDONTWRITEBYTECODE # or each process that a test starts compiles all its imports anew
 
 # CI_HOME names a folder in which to keep what is installed, for the next time.
@@ -12,6 +12,20 @@ mkdir -p "$CI_HOME"
 CI_HOME=$(realpath "$CI_HOME")
 before_exit() { :; }
 trap 'before_exit; rm -rf "$scratch"' EXIT
+
+# stage NAME COMMAND...: runs it, and notes its result and its times for `summary`.
+stage() {
+  local result=ok times TIMEFORMAT='%0R %0U %0S' wall user system
+  echo "== $1"
+  { times=$({ time "${@:2}" >&3 2>&4 3>&- 4>&-; } 2>&1) || result=FAILED; } 3>&1 4>&2
+  read -r wall user system <<<"$times"
+  printf '%-6s %5d s %5d s of CPU  %s\n' $result "$wall" $((user + system)) "$1" >>"$scratch/stages"
+}
+
+summary() {
+  cat "$scratch/stages"
+  ! grep -q ^FAILED "$scratch/stages"
+}
 
 # Those that must install without a compiler on every system.
 # shellcheck disable=SC2034
@@ -39,14 +53,15 @@ uv_pip() {
     python3 -m venv "$CI_HOME/uv"
     "$CI_HOME/uv/bin/pip" install -qq uv >&2
   fi
-  UV_PYTHON=$CI_HOME/uv/bin/python "$CI_HOME/uv/bin/uv" pip "$1" -q --system-certs "${@:2}"
+  UV_HTTP_TIMEOUT=180 UV_PYTHON=$CI_HOME/uv/bin/python \
+    "$CI_HOME/uv/bin/uv" pip "$1" -q --system-certs "${@:2}"
 }
 
 # prepare FOLDER ARGUMENTS...: calls the script's `install`, unless the folder has what it would
 # bring. If the script's first argument is --install, that is all.
 prepare() {
   local recipe
-  recipe=$(cat pyproject.toml ".ci/$(basename "$0")" | cksum)
+  recipe=$(declare -f install | cat - pyproject.toml | cksum)
   if [ "$(cat "$1/recipe" 2>/dev/null)" != "$recipe" ]; then
     rm -rf "$1"
     install
