@@ -18,7 +18,7 @@ stage() {
   local result=ok times TIMEFORMAT='%0R %0U %0S' wall user system
   echo "== $1"
   { times=$({ time "${@:2}" >&3 2>&4 3>&- 4>&-; } 2>&1) || result=FAILED; } 3>&1 4>&2
-  read -r wall user system <<<"$times"
+  read -r wall user system <<<"${times##*$'\n'}"
   printf '%-6s %5d s %5d s of CPU  %s\n' $result "$wall" $((user + system)) "$1" >>"$scratch/stages"
 }
 
