@@ -144,11 +144,14 @@ def time_and_traffic(counts):
 
 
 def memory(counts):
+    """Python, the compiler and Dask take the same for any model. `mlp` shows how much that is."""
     state = 2 * weight_bytes("large")  # with the moments
-    print(f"\n| slaves | master's peak, MB | in states of {state / MB:.0f} MB |\n|---|---|---|")
+    print("\n| slaves | master's peak with `mlp`, MB | with `large` ", end="")
+    print(f"| in states of {state / MB:.0f} MB | less that with `mlp` |\n" + "|---" * 5 + "|")
     met = True
     for n in counts:
-        peak = measure("large", n, rounds=3)["memory"]
-        print(f"| {n} | {peak / MB:.0f} | {peak / state:.2f} |", flush=True)
-        met &= peak < MOST_STATES * state
+        least, peak = (measure(net, n, rounds=3)["memory"] for net in ("mlp", "large"))
+        sizes = f"{least / MB:.0f} | {peak / MB:.0f}"
+        print(f"| {n} | {sizes} | {peak / state:.2f} | {(peak - least) / state:.2f} |", flush=True)
+        met &= peak - least < MOST_STATES * state
     return met

@@ -529,7 +529,10 @@ def initial_weights(
 ) -> Array:
     """Uniform, with a variance of one over `inputs`: by default, all the axes but the last."""
     limit = math.sqrt(3 / (inputs or math.prod(shape[:-1])))
-    return Array(rng.uniform(-limit, limit, shape), like.dtype if like.dtype.kind == "f" else "f4")
+    values = np.empty(shape, like.dtype if like.dtype.kind == "f" else "f4")
+    for piece in np.array_split(values.reshape(-1), 1 + values.size // 2**20):
+        piece[:] = rng.uniform(-limit, limit, len(piece))  # drawn as float64, so never all at once
+    return Array(values)
 
 
 def renamed_weight(tensors: Tensors, weights: Host) -> Tensors:

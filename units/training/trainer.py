@@ -267,8 +267,9 @@ class Trainer(Workflow):
     def results(self) -> dict[str, Any]:
         """What goes into the result file: the figures, the best epoch and the weights' hash."""
         digest = hashlib.sha256()
-        for values in self.weights().values():
-            digest.update(values.astype(values.dtype.newbyteorder("<")).tobytes())
+        for array in weights_of(self.layers).values():
+            little = array.dtype.newbyteorder("<")
+            digest.update(array.map_read().astype(little, order="C", copy=False).data)
         results = super().results() | {"weights_sha256": digest.hexdigest(), "epochs": self.history}
         results["best_epoch"] = self.best_epoch
         return results | ({"test": self.test_figures} if self.test_figures else {})
