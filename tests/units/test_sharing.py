@@ -87,6 +87,25 @@ def test_it_resumes_between_rounds_with_or_without_slaves():
     assert [epoch["train"]["samples"] for epoch in epochs] == [242] * 3
 
 
+LAST_STEPS = 114 / (4 * 16)  # in each job of an epoch's second round
+
+
+@pytest.mark.parametrize(
+    ("solver", "options", "momentum"),
+    [
+        (lambda: u.SGD(0.01), {}, 1 - (3 * 32**2 + 18**2) / 114**2),
+        (lambda: u.SGD(0.01, 0.8), {}, 0.85 * (1 - 0.8**LAST_STEPS)),
+        (lambda: u.AdamW(betas=(0.7, 0.99)), {}, 0.85 * (1 - 0.7**LAST_STEPS)),
+        (lambda: u.AdamW(), {"outer_momentum": 0.6}, 0.6),
+    ],
+    ids=["no momentum", "momentum", "betas", "given"],
+)
+def test_the_outer_momentum_allows_for_the_solvers_own(solver, options, momentum):
+    trainer = shared(simple(solver=solver()), **options)
+    trainer.run(save=False)
+    assert dict(trainer.walk())["share"].ahead == pytest.approx(momentum)
+
+
 def test_nan_in_a_job_is_named():
     with pytest.raises(MokoshError, match="NaN or infinite at step 2 of epoch 1"):
         shared(simple(solver=u.SGD(1e38), loss=u.MSE())).run(save=False)
@@ -112,4 +131,4 @@ def test_four_shards_end_within_half_a_point_of_one_process(kind, steps):
         return trainer.run(save=False, threads=1)["test"]["accuracy"]
 
     assert accuracy(shared(fashion(kind), 4, steps)) >= accuracy(fashion(kind)) - 0.005
-    assert kind != "mlp" or accuracy(shared(fashion(kind), 16, steps)) > 0.855
+    assert accuracy(shared(fashion(kind), 16, steps)) > (0.855 if kind == "mlp" else 0.865)

@@ -33,7 +33,7 @@ from .shards.parts import (
 )
 from .shards.rounds import Answer, Job, Round, Rounds
 from .shards.store import Store
-from .sharing import Sharing, lr_factor, outer_settings
+from .sharing import Sharing, kept_momentum, lr_factor, outer_settings
 from .stage import Stage, Stages
 
 JOB_SECONDS = (0.75, 30.0)  # the least and the most
@@ -54,6 +54,7 @@ class DistributedPass(JobUnit):
         ended: The pass's last round is done.
         rounds: How many rounds of training have been merged, in all passes.
         ahead: The next jobs begin so many of the outer solver's velocities ahead of the weights.
+        damped: The outer momentum allows for the solvers' own, unless the run began without that.
         waiting: The jobs of this round that no slave has yet, each with whom it is meant for.
         store: On a slave, its share of the state.
     """
@@ -72,7 +73,7 @@ class DistributedPass(JobUnit):
         self.done = self.first_bad = self.rounds = 0
         self.sums: dict[str, Any] = {}
         self.waiting: list[tuple[str, Job]] = []
-        self.ahead = 0.0
+        self.ahead, self.damped = 0.0, True
         self._answers: dict[int, Answer] = {}  # by the job's first step
         self._rounds = Rounds(self, self._work)
         self._members: dict[Stage, Members] = {}
@@ -178,16 +179,18 @@ class DistributedPass(JobUnit):
 
     def state(self) -> State:
         self._rounds.fetch()
-        return super().state() | {
+        state = super().state() | ({"damped": self.damped} if self.rounds else {})
+        return state | {
             f"{kind}:{key}": values.copy() if values.flags.writeable else values
             for kind, arrays in self._rounds.copy.outer.items()
             for key, values in arrays.items()
         }
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """An earlier state has no `ahead`: all of that is in its leads."""
+        """An earlier state has no `ahead`: all of that is in its leads. Nor has it `damped`."""
         self._rounds.release()
         super().load_state({"ahead": 0.0, **state})
+        self.damped = state.get("damped", not self.rounds)
         self._rounds.copy.outer = {kind: copied(under(state, f"{kind}:")) for kind in OUTER}
 
     def _members_at(self, epoch: int) -> Members:
@@ -261,7 +264,10 @@ class DistributedPass(JobUnit):
     def _merge_for(self, counts: Sequence[int], sharing: Sharing) -> Merge:
         """The first rounds' changes are by far the largest, and must not carry on."""
         shares = [count / sum(counts) for count in counts]
-        rate, momentum = outer_settings(sharing, shares)
+        stage = self._pass.stage
+        steps = sum(counts) / (len(counts) * stage.feed.batch_size)
+        kept = kept_momentum(stage.setup.solvers, steps) if self.damped else 0
+        rate, momentum = outer_settings(sharing, shares, kept)
         momentum = min(momentum, self.rounds / (self.rounds + 1))
         return Merge(shares, self.ahead, rate, momentum, carries_on=self.rounds > 0)
 

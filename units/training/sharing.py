@@ -1,7 +1,12 @@
 """How a Trainer's steps are shared among slaves, and how what they learn is merged."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from ..solvers.base import Solver
+from ..solvers.muon import Muon
+from ..solvers.rules import SGD, Adam, RMSprop
 
 MOST_MOMENTUM = 0.85  # more would need hundreds of rounds to settle
 MOST_LR_FACTOR = 2.0
@@ -35,13 +40,27 @@ def lr_factor(sharing: Sharing, jobs: int) -> float:
     return sharing.inner_lr_factor or min(MOST_LR_FACTOR, jobs**0.25)
 
 
-def outer_settings(sharing: Sharing, shares: Sequence[float]) -> tuple[float, float]:
+def kept_momentum(solvers: Sequence[Solver], steps: float) -> float:
+    """The largest share of a solver's own momentum that outlasts a job of so many steps."""
+    each = [0.0]
+    for solver in solvers:
+        if isinstance(solver, SGD | RMSprop | Muon):
+            each.append(solver.momentum)
+        elif isinstance(solver, Adam):
+            each.append(solver.betas[0])
+    return math.pow(max(each), steps)
+
+
+def outer_settings(sharing: Sharing, shares: Sequence[float], kept: float) -> tuple[float, float]:
     """The rate and the momentum.
 
     The mean of n slaves' deltas goes an n-th as far as one process would on their samples. A
     momentum of 1 - 1/n makes that good wherever the rounds agree, and is none for one slave.
+
+    The share `kept` of the solvers' own momentum carries on into the next round too. The two
+    together overshoot, so short jobs get less.
     """
-    momentum = min(MOST_MOMENTUM, 1 - sum(share**2 for share in shares))
+    momentum = min(MOST_MOMENTUM * (1 - kept), 1 - sum(share**2 for share in shares))
     return (
         1.0 if sharing.outer_lr is None else sharing.outer_lr,
         momentum if sharing.outer_momentum is None else sharing.outer_momentum,
