@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2  # version 1 has no snapshots, and only "config" in its marker
 # Of the defaults, which a run keeps as they were when it began. The rules for reading data changed
-# with the second, and the ready recipes with the third.
-EDITION = 3
+# with the second, the ready recipes with the third, and that for a table's quantities with the
+# fourth.
+EDITION = 4
 MARKER = "run.json"
 METRICS = "metrics.jsonl"
 MODEL = "model.safetensors"

@@ -11,7 +11,7 @@ import pytest
 from support import in_process
 
 from mokosh import units as u
-from mokosh.engine import InputError
+from mokosh.engine import InputError, RunFolder
 from mokosh.launcher.serving.bodies import parse_body
 from mokosh.launcher.serving.request_samples import RequestSamples
 from mokosh.loaders import Dataset, open_dataset
@@ -19,7 +19,7 @@ from mokosh.loaders.tables import parsers
 from mokosh.loaders.tables.details.words import is_prose, terms_of
 from mokosh.units.recipes.tables.explaining import gives_away
 from mokosh.units.recipes.tables.objectives import tweedie_power
-from mokosh.units.recipes.tables.recipe import RATE
+from mokosh.units.recipes.tables.recipe import FOR_QUANTITIES
 
 FILLERS = ["the", "parcel", "came", "on", "a", "day", "and", "it", "was", "quite", "very", "so"]
 
@@ -156,7 +156,7 @@ def test_a_long_tail_is_predicted_in_proportion_and_above_zero():
     trainer = u.suitable_trainer(Dataset.from_arrays(x[:2000], y[:2000]))
     shares = trainer.run(save=False, threads=1)["columns"]
     found = trainer.model().predict(np.concatenate([x[2000:], [[-1e30] * 3, [1e30] * 3]]))
-    assert (found > 0).all() and found.max() <= 4.001 * y.max()
+    assert (found > 0).all() and found.max() <= 1.251 * y.max()
     assert np.median(np.abs(found[:500] / y[2000:] - 1)) < 0.2
     assert list(shares)[:2] == ["0", "1"]
 
@@ -207,7 +207,7 @@ def test_the_first_trial_of_a_search_is_the_plain_run(capsys):
     assert status == 0 and out.count("task: regression") == out.count("network: ") == 1
     plain, search = (json.loads(Path(x, "result.json").read_text()) for x in ("plain", "search"))
     first = search["trials"][0]
-    assert first["settings"] == {"lr": RATE, "batch_size": 32}
+    assert first["settings"] == {"lr": FOR_QUANTITIES.rate, "batch_size": 32}
     assert first["value"] == plain["epochs"][plain["best_epoch"] - 1]["valid"]["loss"]
 
 
@@ -262,6 +262,24 @@ def test_a_program_resumes_and_tests_an_earlier_run_with_the_recipe_that_it_had(
     assert new.run(out="run", threads=1, resume=True)["weights_sha256"] == whole["weights_sha256"]
     assert kinds.count("epoch") == 3
     assert u.suitable_trainer(data).evaluate("run", threads=1)["test"] == whole["test"]
+
+
+def test_a_regression_of_the_third_edition_goes_on_with_its_settings():
+    x = np.random.default_rng(0).normal(size=(100, 3))
+    data, folder = Dataset.from_arrays(x, np.exp(x[:, 0])), RunFolder("run")
+    folder.edition = 3
+    whole = u.suitable_trainer(data, epochs=3, edition=3).run(save=False, threads=1)
+    old = u.suitable_trainer(data, epochs=3, edition=3)
+    old.subscribe(lambda event: event.kind == "epoch" and old.stop())
+    old.run(out=folder, threads=1)
+    new = u.suitable_trainer(data, epochs=3)
+    assert (old.solver.weight_decay, new.solver.weight_decay) == (0.15, 0.4)
+    resumed = new.run(out="run", threads=1, resume=True)
+    assert all(resumed[key] == whole[key] for key in ("weights_sha256", "columns"))
+
+    slave = u.suitable_trainer(data, epochs=3)
+    slave.edition = 3
+    assert slave.run(save=False, threads=1)["weights_sha256"] == whole["weights_sha256"]
 
 
 def test_free_text_is_told_from_identifiers_in_any_script():

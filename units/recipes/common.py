@@ -15,7 +15,6 @@ from mokosh.loaders import Dataset, FullBatchLoader, Pipeline, Transform
 from ..layers import Dense, Layer, Reshape
 from ..schedules import Cosine, WarmUp
 from ..solvers import AdamW
-from ..training.trainer import Trainer
 
 STEPS = 4000  # about as many as a small data set needs, however few its samples are
 MOST_CLASSES = 50_000
@@ -33,6 +32,7 @@ class Choices:
     lr: float | None = None
     validation_ratio: float | None = None
     augment: bool = True
+    validate_on_end: bool = False
 
 
 def training_count(dataset: Dataset) -> int:
@@ -99,12 +99,11 @@ def adamw(choices: Choices, lr: float, epochs: int, warm_up: float = 1) -> AdamW
     return AdamW(lr if choices.lr is None else choices.lr, weight_decay=0.05, schedule=schedule)
 
 
-def announced(trainer: Trainer, network: str | None = None) -> Trainer:
-    """Log its pipeline, and its layers unless `network` describes them in fewer words."""
-    log.info("network: %s", network or described(trainer.layers))
-    if ops := trainer.loader.pipeline.ops:
+def announce(network: str, loader: FullBatchLoader) -> None:
+    """Log the network, which is given in words, and the loader's pipeline."""
+    log.info("network: %s", network)
+    if ops := loader.pipeline.ops:
         log.info("pipeline: %s", described(ops))
-    return trainer
 
 
 def described(parts: Sequence[Layer | Transform]) -> str:

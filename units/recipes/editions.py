@@ -1,41 +1,44 @@
-"""The Trainer of a recipe, which gives way to an earlier recipe in a run that began with that."""
+"""A recipe, and its Trainer, which takes an earlier recipe in a run that began with that."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple
 
-from mokosh.engine import Event, RunFolder
+from mokosh.engine import RunFolder
 from mokosh.engine.runs.folder import MARKER, edition_of
 from mokosh.engine.workflow.composite import is_prepared
+from mokosh.loaders import FullBatchLoader
 
 from ..training.trainer import Trainer
 
 FIRST_BY_KIND = 3  # the first edition with a recipe for each kind of data
 
-Maker = Callable[..., Trainer]
+
+class Recipe(NamedTuple):
+    """A Trainer's arguments, and the first edition that chose them for this data."""
+
+    loader: FullBatchLoader
+    layers: Sequence[Any]
+    options: Mapping[str, Any]
+    since: int = FIRST_BY_KIND
 
 
 class RecipeTrainer(Trainer):
     """A program makes its Trainer before it names the run that is to be resumed or tested.
 
-    Attributes:
-        first_recipe: Gives the first edition's arguments of a Trainer to a `Maker`.
+    Args:
+        recipe: That of a new run.
+        recipe_of: Gives that of an earlier edition, for the same data.
     """
 
-    first_recipe: Callable[[Maker], Trainer] | None = None
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{"name": "Trainer", **options})
-        self._listeners: list[Callable[[Event], None]] = []
-
-    def subscribe(self, listener: Callable[[Event], None]) -> None:
-        """As a Trainer's. The listener stays if the recipe changes."""
-        super().subscribe(listener)
-        self._listeners.append(listener)
+    def __init__(self, recipe: Recipe, recipe_of: Callable[[int], Recipe]) -> None:
+        self._recipe_of = recipe_of
+        self._build(recipe, "Trainer")
 
     def prepare(self, **options: Any) -> None:
         """As a Trainer's, but with the recipe of any run that is resumed."""
+        self._follow(self.edition)  # a slave has its master's
         out = options.get("out")
         if options.get("save", True) and out is not None:
             if isinstance(out, RunFolder):
@@ -52,15 +55,12 @@ class RecipeTrainer(Trainer):
         return super().evaluate(run, **options)
 
     def _follow(self, edition: int) -> None:
-        if edition < FIRST_BY_KIND and self.first_recipe is not None and not is_prepared(self):
-            self.first_recipe(self._start_over)
+        if edition < self._recipe.since and not is_prepared(self):
+            kept = self.edition, self._subscribers
+            self._build(self._recipe_of(edition), self.name)
+            self.edition, self._subscribers = kept
 
-    def _start_over(self, *args: Any, **options: Any) -> Self:
-        """Become a new Trainer, and keep only the name and the listeners."""
-        name, listeners = self.name, self._listeners
-        vars(self).clear()
-        vars(self).update(vars(type(self).__new__(type(self))))
-        RecipeTrainer.__init__(self, *args, **options, name=name)
-        for listener in listeners:
-            self.subscribe(listener)
-        return self
+    def _build(self, recipe: Recipe, name: str) -> None:
+        """Give it a new graph of units. What a program has set on the Trainer itself stays."""
+        self._recipe = recipe
+        super().__init__(recipe.loader, recipe.layers, **recipe.options, name=name)

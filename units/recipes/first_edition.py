@@ -6,14 +6,23 @@ from mokosh.engine.graph.array import Shape
 from mokosh.loaders import Dataset, Flip, Pipeline, Shift, Transform
 
 from ..layers import Dense, Dropout, Layer, ReLU
-from ..training.trainer import Trainer
-from .common import STEPS, Choices, adamw, announced, dense_head, epochs_for, loaded, training_count
-from .editions import Maker
+from .common import (
+    STEPS,
+    Choices,
+    adamw,
+    announce,
+    dense_head,
+    described,
+    epochs_for,
+    loaded,
+    training_count,
+)
+from .editions import Recipe
 from .images import channels_last, convolutional, is_image_shape
 from .series import spectrogram
 
 
-def first_edition_trainer(dataset: Dataset, choices: Choices, make: Maker = Trainer) -> Trainer:
+def first_edition_recipe(dataset: Dataset, choices: Choices) -> Recipe:
     """A convolutional network for images and sounds, and an MLP for anything else."""
     pipeline, shape = _pipeline(dataset, choices.augment)
     is_image = is_image_shape(shape)
@@ -22,8 +31,9 @@ def first_edition_trainer(dataset: Dataset, choices: Choices, make: Maker = Trai
     head, count = dense_head(loader), len(loader.splits["train"])
     layers = convolutional(shape) if is_image else _perceptron(count, loader.classes is None)
     epochs = epochs_for(loader, choices, STEPS, 60 if is_image else 100)
-    solver = adamw(choices, 3e-3, epochs)
-    return announced(make(loader, [*layers, *head], solver=solver, epochs=epochs))
+    solver, layers = adamw(choices, 3e-3, epochs), [*layers, *head]
+    announce(described(layers), loader)
+    return Recipe(loader, layers, {"solver": solver, "epochs": epochs}, since=1)
 
 
 def _pipeline(dataset: Dataset, augment: bool) -> tuple[list[Transform], Shape]:

@@ -8,20 +8,20 @@ from mokosh.engine.graph.array import Shape
 from mokosh.loaders import ChannelsLast, Dataset, Transform
 
 from ..layers import BatchNorm, Conv2d, Dense, Dropout, GlobalAvgPool, Layer, MaxPool, ReLU
-from ..training.trainer import Trainer
 from .augmentation import suitable_augmentation
 from .common import (
     STEPS,
     Choices,
     adamw,
-    announced,
+    announce,
     dense_head,
+    described,
     epochs_for,
     loaded,
     log,
     training_count,
 )
-from .editions import RecipeTrainer
+from .editions import Recipe
 
 LEAST_SIDE = 8  # of an image; anything smaller is taken as a vector
 LAST_SIDE = 7  # pooling stops here
@@ -47,15 +47,13 @@ def image_pipeline(dataset: Dataset, augment: bool) -> list[Transform]:
     return [*pipeline, *suitable_augmentation(dataset, pipeline)] if augment else pipeline
 
 
-def image_trainer(dataset: Dataset, choices: Choices) -> Trainer:
+def image_recipe(dataset: Dataset, choices: Choices) -> Recipe:
     """A small convolutional network."""
     count, pipeline = training_count(dataset), image_pipeline(dataset, choices.augment)
     loader = loaded(dataset, choices, 32 if count < 5000 else 64, pipeline)
     shape, epochs = loader.shapes["x"], epochs_for(loader, choices, STEPS, 60)
     layers = [*convolutional(shape), *dense_head(loader)]
-    trainer = announced(
-        RecipeTrainer(loader, layers, solver=adamw(choices, 3e-3, epochs), epochs=epochs)
-    )
+    announce(described(layers), loader)
     may_be_photos = shape[2:] == (3,) or (dataset.reading or {}).get("format") == "image"
     if may_be_photos and count < FEW_PHOTOS and min(shape[:2]) >= LEAST_PHOTO_SIDE:
         log.info(
@@ -63,7 +61,7 @@ def image_trainer(dataset: Dataset, choices: Choices) -> Trainer:
             "usually does much better",
             f"{count:,}",
         )
-    return trainer
+    return Recipe(loader, layers, {"solver": adamw(choices, 3e-3, epochs), "epochs": epochs})
 
 
 def convolutional(shape: Shape) -> list[Layer]:

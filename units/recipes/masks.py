@@ -17,7 +17,7 @@ from ..losses import CrossEntropy, Dice
 from ..monitors import IoU
 from ..training.trainer import Trainer
 from .augmentation import image_shift
-from .common import Choices, adamw, announced, epochs_for, loaded, log, training_count
+from .common import Choices, adamw, announce, epochs_for, loaded, log, training_count
 from .images import LEAST_SIDE, channels_last, is_image_shape
 
 VOID = 255  # in Pascal VOC and Cityscapes, what is not labelled
@@ -50,13 +50,13 @@ def mask_trainer(dataset: Dataset, choices: Choices) -> Trainer:
     epochs = epochs_for(loader, choices, 2000, 100)
     levels = min(MOST_LEVELS, max(2, (min(size) // LEAST_SIDE).bit_length()))
     layers, solver = _unet(size, FIRST_FILTERS, levels), adamw(choices, 5e-3, epochs)
-    network = f"a U-Net of {levels} levels, with {FIRST_FILTERS} filters in the first"
+    announce(f"a U-Net of {levels} levels, with {FIRST_FILTERS} filters in the first", loader)
     if masks.classes is None:
         shape = loader.shapes["y"]
         layers += [Conv2d((*shape, 1)[2], 1), Reshape(shape)]
-        return announced(Trainer(loader, layers, solver=solver, epochs=epochs), network)
+        return Trainer(loader, layers, solver=solver, epochs=epochs)
     loader.classes = masks.classes  # so that the model predicts the masks' own values
-    trainer = Trainer(
+    return Trainer(
         loader,
         [*layers, Conv2d(len(masks.classes), 1)],
         loss=[CrossEntropy(), Dice()],
@@ -65,7 +65,6 @@ def mask_trainer(dataset: Dataset, choices: Choices) -> Trainer:
         monitors=[IoU()],
         best="valid/iou" if len(loader.splits["valid"]) else None,
     )
-    return announced(trainer, network)
 
 
 def _unet(size: tuple[int, ...], filters: int, levels: int) -> list[Any]:

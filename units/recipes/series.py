@@ -20,10 +20,19 @@ from ..layers import (
     Reshape,
 )
 from ..losses import CrossEntropy
-from ..training.trainer import Trainer
+from ..wiring import as_use
 from .augmentation import has_labels, suitable_time_shift
-from .common import Choices, adamw, announced, dense_head, epochs_for, loaded, training_count
-from .editions import RecipeTrainer
+from .common import (
+    Choices,
+    adamw,
+    announce,
+    dense_head,
+    described,
+    epochs_for,
+    loaded,
+    training_count,
+)
+from .editions import Recipe
 from .images import LEAST_SIDE
 
 LEAST_STEPS = 16  # of a plain array that is taken for a series, and of one that is pooled
@@ -65,22 +74,22 @@ def series_pipeline(dataset: Dataset, augment: bool) -> list[Transform]:
     return [*pipeline, *suitable_time_shift(dataset, pipeline)] if augment else pipeline
 
 
-def series_trainer(dataset: Dataset, choices: Choices) -> Trainer:
+def series_recipe(dataset: Dataset, choices: Choices) -> Recipe:
     """A 1-D convolutional network."""
     count, pipeline = training_count(dataset), series_pipeline(dataset, choices.augment)
     size = 16 if count < FEW_SERIES else 32 if count < 10_000 else 64
     # A last batch of a sample or two would upset the BatchNorms' running statistics.
     loader = loaded(dataset, choices, size, pipeline, drop_last=True)
     epochs = epochs_for(loader, choices, 1000 if count < FEW_SERIES else 2500, 300)
-    trainer = RecipeTrainer(
-        loader,
-        [*_network(loader.shapes["x"], count), *dense_head(loader)],
-        loss=CrossEntropy(smoothing=0.1) if loader.classes else None,
-        solver=adamw(choices, 5e-3, epochs, warm_up=max(1, epochs / 20)),
-        epochs=epochs,
-        best=_deciding_figure(len(loader.splits["valid"]), bool(loader.classes)),
-    )
-    return announced(trainer)
+    layers = [*_network(loader.shapes["x"], count), *dense_head(loader)]
+    options = {
+        "loss": CrossEntropy(smoothing=0.1) if loader.classes else None,
+        "solver": adamw(choices, 5e-3, epochs, warm_up=max(1, epochs / 20)),
+        "epochs": epochs,
+        "best": _deciding_figure(len(loader.splits["valid"]), bool(loader.classes)),
+    }
+    announce(described([as_use(layer).node for layer in layers]), loader)
+    return Recipe(loader, layers, options)
 
 
 def _deciding_figure(validated: int, has_classes: bool) -> str | None:

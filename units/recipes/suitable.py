@@ -1,6 +1,5 @@
 """Chooses the recipe for a data set: a network, an augmentation and a schedule that suit it."""
 
-import functools
 import os
 
 from mokosh.engine import InputError
@@ -9,14 +8,14 @@ from mokosh.loaders import Dataset, Pipeline
 
 from ..training.trainer import Trainer
 from .common import Choices
-from .editions import FIRST_BY_KIND, RecipeTrainer
-from .first_edition import first_edition_trainer
-from .images import channels_last, image_pipeline, image_trainer, is_image_shape
+from .editions import FIRST_BY_KIND, Recipe, RecipeTrainer
+from .first_edition import first_edition_recipe
+from .images import channels_last, image_pipeline, image_recipe, is_image_shape
 from .masks import has_masks, mask_pipeline, mask_trainer
 from .pretrained.backbone import Backbone
 from .pretrained.trainers import pretrained_trainer, require_images
-from .series import is_series, series_pipeline, series_trainer
-from .tables import is_tabular, table_trainer
+from .series import is_series, series_pipeline, series_recipe
+from .tables import TableTrainer, is_tabular, table_recipe
 from .time_limit import TimeLimit, deadline_after
 
 
@@ -52,7 +51,7 @@ def suitable_trainer(
     deadline, dataset = deadline_after(time_limit), dataset.for_training()
     if "y" not in dataset.keys():  # noqa: SIM118
         raise InputError("the data has no labels or targets. Name them with --target.")
-    choices = Choices(seed, epochs, batch_size, lr, validation_ratio, augment)
+    choices = Choices(seed, epochs, batch_size, lr, validation_ratio, augment, validate_on_end)
     if validate_on_end and (pretrained or edition < FIRST_BY_KIND or not is_tabular(dataset)):
         raise InputError("--validate-on-end is for a new run on a table. Leave it out.")
     if pretrained:
@@ -60,27 +59,33 @@ def suitable_trainer(
         if not isinstance(pretrained, Backbone):
             pretrained = Backbone() if pretrained is True else Backbone(pretrained)
         trainer = pretrained_trainer(dataset, choices, pretrained, deadline)
-    elif edition < FIRST_BY_KIND:
-        trainer = first_edition_trainer(dataset, choices)
+    elif edition >= FIRST_BY_KIND and not is_series(dataset) and has_masks(dataset):
+        trainer = mask_trainer(dataset, choices)
     else:
-        trainer = _by_kind(dataset, choices, validate_on_end)
-        if isinstance(trainer, RecipeTrainer):
-            trainer.first_recipe = functools.partial(first_edition_trainer, dataset, choices)
+        trainer = _following_editions(dataset, choices, edition)
     if deadline is not None:
         TimeLimit(trainer, deadline)
     return trainer
 
 
-def _by_kind(dataset: Dataset, choices: Choices, validate_on_end: bool) -> Trainer:
+def _following_editions(dataset: Dataset, choices: Choices, edition: int) -> Trainer:
+    recipe = _recipe(dataset, choices, edition)
+    if recipe.since < FIRST_BY_KIND:  # there is no earlier one
+        return Trainer(recipe.loader, recipe.layers, **recipe.options)
+    kind = TableTrainer if is_tabular(dataset) else RecipeTrainer
+    return kind(recipe, lambda earlier: _recipe(dataset, choices, earlier))
+
+
+def _recipe(dataset: Dataset, choices: Choices, edition: int) -> Recipe:
+    if edition < FIRST_BY_KIND:
+        return first_edition_recipe(dataset, choices)
     if is_series(dataset):
-        return series_trainer(dataset, choices)
-    if has_masks(dataset):
-        return mask_trainer(dataset, choices)
+        return series_recipe(dataset, choices)
     if is_image_shape(channels_last(dataset)[1]):
-        return image_trainer(dataset, choices)
+        return image_recipe(dataset, choices)
     if is_tabular(dataset):
-        return table_trainer(dataset, choices, validate_on_end=validate_on_end)
-    return first_edition_trainer(dataset, choices)
+        return table_recipe(dataset, choices, edition)
+    return first_edition_recipe(dataset, choices)
 
 
 def suitable_pipeline(dataset: Dataset) -> Pipeline:

@@ -26,7 +26,7 @@ from ...solvers import SGD
 from ...training.best_weights import assign
 from ...training.trainer import Trainer
 from ..augmentation import has_labels, suitable_flip
-from ..common import Choices, adamw, announced, described, loaded, log, output_count
+from ..common import Choices, adamw, announce, described, loaded, log, output_count
 from ..images import channels_last, is_image_shape
 from ..masks import has_masks
 from ..series import is_series
@@ -228,7 +228,7 @@ class FineTuner(Trainer):
             epochs=choices.epochs,
             name="Trainer",
         )
-        announced(self, f"{backbone.source}, with a new head")
+        announce(f"{backbone.source}, with a new head", images)
 
     def initialize(self) -> None:
         if self._saved_run is None:

@@ -20,7 +20,6 @@ from ...monitors import Metric, Moment
 from ...monitors.metric import Sums
 
 SKEWED, VERY_SKEWED = 1.0, 1.0  # a skewness; and a deviation of the logarithms
-HEADROOM = math.log(4)  # how far an answer may lie beyond the largest target
 TEMPERATURES = 0.25, 16.0
 TEMPERATURE_PRIOR = 0.3  # the deviation of its logarithm, before any row is seen
 
@@ -58,12 +57,15 @@ def target_normalizer(power: float | None) -> Normalizer:
 
 
 def for_quantities(
-    y: Host, normalizer: Normalizer, power: float | None, penalty: Penalty
+    y: Host, normalizer: Normalizer, power: float | None, penalty: Penalty, headroom: float
 ) -> Objective:
-    """`y`, (samples, ...), has the training targets, and `normalizer` has been fitted to them."""
+    """`y`, (samples, ...), has the training targets, and `normalizer` has been fitted to them.
+
+    With a `power`, no answer is above `headroom` times the largest of them.
+    """
     shape, scaled = y.shape[1:], normalizer.apply(y).reshape(len(y), -1)
     if power is not None:
-        most = (np.log(scaled.max(0)) + HEADROOM).tolist()
+        most = (np.log(scaled.max(0)) + math.log(headroom)).tolist()
         head = MemberMean(shape, logarithms=True, least=[-30.0] * len(most), most=most)
         return Objective(head, _MembersError(penalty, power), _Deviance(power))
     least = None

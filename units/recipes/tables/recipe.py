@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,8 @@ from ...models.model import Model
 from ...monitors import EarlyStopping, Monitor
 from ...schedules import Cosine, WarmUp
 from ...solvers import AdamW
-from ...training.trainer import Trainer
-from ..common import Choices, announced, log, output_count
-from ..editions import RecipeTrainer
+from ..common import Choices, announce, log, output_count
+from ..editions import FIRST_BY_KIND, Recipe, RecipeTrainer
 from . import objectives
 from .columns import embedding_for
 from .explaining import Explanation, held_out_outputs
@@ -29,8 +28,7 @@ from .folds import Folded, in_folds, with_splits
 from .time_order import cut_at_end, ordering_column
 
 MEMBERS, WIDTHS = 8, (128, 128)
-RATE, BETAS, DECAY, AVERAGE = 0.02, (0.9, 0.95), 0.15, 0.97
-PENALTY = 10.0  # on each scale, against the loss of all the rows together
+BETAS, AVERAGE = (0.9, 0.95), 0.97
 STEPS, STEPS_AN_EPOCH = 2400, 24  # what a small table is given
 LARGE = 65_536  # rows, from which the epochs get fewer
 LEAST_GAIN = 2e-4  # in log loss, that is worth going on for
@@ -40,14 +38,30 @@ END_RATIO = 0.2
 MOST_ELEMENTS, LEAST_PIXELS = 8192, 256
 
 
+class Settings(NamedTuple):
+    """What depends on the kind of target, and on the edition with which a run began."""
+
+    rate: float
+    decay: float
+    penalty: float  # on each scale, against the loss of all the rows together
+    headroom: float  # the largest answer for a long tail, over the largest target
+    since: int
+
+
+FIRST = Settings(rate=0.02, decay=0.15, penalty=10, headroom=4, since=FIRST_BY_KIND)
+FOR_QUANTITIES = Settings(rate=0.01, decay=0.4, penalty=5, headroom=1.25, since=4)
+
+
 class TableTrainer(RecipeTrainer):
     """Its results have the columns that mattered most."""
 
-    explanation: Explanation | None = None
-
     def results(self) -> dict[str, Any]:
         """A Trainer's, with "columns" and any "leaks"."""
-        return super().results() | (self.explanation.results() if self.explanation else {})
+        results = super().results()
+        for monitor in self._programme.monitors:
+            if isinstance(monitor, Explanation):
+                results |= monitor.results()
+        return results
 
     def held_out_outputs(self, model: Model, batch: Mapping[str, Host]) -> Host:
         """The outputs of its `model` for a batch of its loader, by no member that learnt it."""
@@ -63,13 +77,13 @@ def is_tabular(dataset: Dataset) -> bool:
     return x.ndim == 1 and 0 < x.size < (LEAST_PIXELS if x.dtype == np.uint8 else MOST_ELEMENTS)
 
 
-def table_trainer(dataset: Dataset, choices: Choices, *, validate_on_end: bool = False) -> Trainer:
+def table_recipe(dataset: Dataset, choices: Choices, edition: int) -> Recipe:
     """For a data set with a "y" and a vector as each "x". It is loaded now."""
     dataset = dataset.for_training().in_detail()
     y, classes = targets_of(dataset)
     y = dataset.target_column() if y is None else y
-    folded = _divided(dataset, y, choices, on_end=validate_on_end)
-    ratio = None if validate_on_end else choices.validation_ratio
+    folded = _divided(dataset, y, choices)
+    ratio = None if choices.validate_on_end else choices.validation_ratio
     train = np.asarray(folded.splits().get("train", ()), np.int64)
     power = None if classes or not len(train) else objectives.tweedie_power(y[train])
     size = choices.batch_size
@@ -85,16 +99,19 @@ def table_trainer(dataset: Dataset, choices: Choices, *, validate_on_end: bool =
     loader.trains_on_rare_classes = True
     loader.load(choices.seed)
     outputs, train = output_count(loader), loader.splits["train"]
+    settings = FIRST if loader.classes or edition < FOR_QUANTITIES.since else FOR_QUANTITIES
     embedding = _embedding(loader, outputs, choices.seed)
 
     def penalty() -> Array | float:
-        return embedding.penalty() * (PENALTY / len(train) / math.prod(loader.shapes["y"]))
+        return embedding.penalty() * (settings.penalty / len(train) / math.prod(loader.shapes["y"]))
 
     if loader.classes:
         objective = objectives.for_labels(loader.shapes["y"], outputs, penalty)
     else:
         targets = y[train].reshape(len(train), -1)
-        objective = objectives.for_quantities(targets, loader.target_normalizer, power, penalty)
+        objective = objectives.for_quantities(
+            targets, loader.target_normalizer, power, penalty, settings.headroom
+        )
     head, judges = objective.head, ["fold"] if folded.has_folds else []
     widths = [*WIDTHS, math.prod(head.shape)]
     layers = [
@@ -105,43 +122,35 @@ def table_trainer(dataset: Dataset, choices: Choices, *, validate_on_end: bool =
     ]
     epochs = _epochs(loader) if choices.epochs is None else whole_number("epochs", choices.epochs)
     solver = AdamW(
-        RATE if choices.lr is None else choices.lr,
+        settings.rate if choices.lr is None else choices.lr,
         BETAS,
-        weight_decay=DECAY,
+        weight_decay=settings.decay,
         no_decay=["biases"],
         schedule=WarmUp(epochs / 25, Cosine()),
         average=AVERAGE,
     )
-    explanation = Explanation()
-    monitors: list[Monitor] = [explanation]
+    monitors: list[Monitor] = [Explanation()]
     if len(loader.splits["valid"]):
         if loader.classes:
             monitors.append(objectives.Calibration(head))
         if choices.epochs is None:
             gain = LEAST_GAIN if loader.classes else 0
             monitors.append(EarlyStopping("valid/loss", max(4, epochs // 4), min_delta=gain))
-    trainer = TableTrainer(
-        loader,
-        layers,
-        loss=[objective.training.on(modes="train"), objective.scoring.on(modes=("valid", "test"))],
-        solver=solver,
-        epochs=epochs,
-        monitors=monitors,
-        best="valid/loss" if len(loader.splits["valid"]) else None,
-    )
-    trainer.explanation = explanation
+    losses = [objective.training.on(modes="train"), objective.scoring.on(modes=("valid", "test"))]
+    best = "valid/loss" if len(loader.splits["valid"]) else None
     dense = " ReLU() ".join(f"Dense({width})" for width in widths)
-    announced(trainer, f"{dense} on embedded columns, in each of {MEMBERS} members")
+    announce(f"{dense} on embedded columns, in each of {MEMBERS} members", loader)
     if power is not None:
         log.info("the target has a long tail, so the network learns its logarithm")
-    return trainer
+    options = {"loss": losses, "solver": solver, "epochs": epochs, "monitors": monitors}
+    return Recipe(loader, layers, options | {"best": best}, settings.since)
 
 
-def _divided(dataset: Dataset, y: Host, choices: Choices, *, on_end: bool) -> Folded:
+def _divided(dataset: Dataset, y: Host, choices: Choices) -> Folded:
     splits = {split: np.asarray(x, np.int64) for split, x in dataset.splits().items()}
     train, valid = (splits.get(split, np.arange(0)) for split in ("train", "valid"))
     ratio = choices.validation_ratio
-    if on_end:
+    if choices.validate_on_end:
         rows = np.concatenate([train, valid])
         train, valid, how = cut_at_end(dataset, rows, END_RATIO if ratio is None else ratio)
         log.info("validation: on the last %s rows %s", f"{len(valid):,}", how)
