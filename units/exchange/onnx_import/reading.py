@@ -78,7 +78,7 @@ def load_model(path: Path) -> Any:
         model = onnx.ModelProto.FromString(data)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    except protobuf.DecodeError as error:
+    except (protobuf.DecodeError, UnicodeDecodeError) as error:  # the second in pure Python
         raise InputError(
             f"{path} is no ONNX file; or it is damaged, cut short, or nested too deeply."
         ) from error
