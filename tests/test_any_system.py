@@ -156,7 +156,8 @@ def test_the_server_answers_after_more_connections_than_it_can_hold(table):
         words = [*MOKOSH, "serve", table / "run", "--port", "0"]
         server = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **APART)
     try:
-        port = int(until(lambda: re.search(rb"at http://\S+:(\d+)", Path("log").read_bytes()))[1])
+        said = until(lambda: re.search(rb"at http://\S+:(\d+)", Path("log").read_bytes()), 300)
+        port = int(said[1])
         with ExitStack() as stack:
             for _ in range(connection_limit() + 1):
                 last = stack.enter_context(socket.create_connection(("127.0.0.1", port), 60))
