@@ -8,7 +8,7 @@ import importlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -21,10 +21,7 @@ from ..device import checked_precision
 from ..errors import DeviceError, InputError, NoSuchDevice, WorkflowError, suggest
 from ..extras import install_command
 from ..graph.array import Array, Host
-from ..graph.recording import Op, storages
 from ..host import usable_cores
-from ..memory.shared import SharedStorage
-from ..memory.storage import Storage
 from ..sizes import size_text
 from . import cuda_driver as cuda
 from . import prelude
@@ -243,10 +240,6 @@ class CUDADevice(GpuDevice):
         with self.active():
             return self._driver.index_of(address) if self.count > 1 else 0
 
-    def arrange(self, ops: Sequence[Op], alive: Collection[Storage]) -> Sequence[Op]:
-        _require_no_aliases(ops)
-        return super().arrange(ops, alive)
-
     def _image(self, source: str, options: Sequence[str]) -> bytes:
         key = cache_key(self.identity, options, source)
         return compiled(
@@ -339,19 +332,6 @@ class _Bound:
 
     def __call__(self) -> None:
         self.launch(self.device._stream)
-
-
-def _require_no_aliases(ops: Sequence[Op]) -> None:
-    """Ops are fused and reordered by their storages, and a tensor that is taken twice has two."""
-    written = storages([array for op in ops for array in op.writes])
-    touched = written | storages([array for op in ops for array in op.reads])
-    starts = {x: int(x.buffer.handle) for x in touched if isinstance(x, SharedStorage)}
-    for a, b in itertools.permutations(starts, 2):
-        if a in written and -a.nbytes < starts[a] - starts[b] < b.nbytes:
-            raise WorkflowError(
-                "two Arrays of one step lie on the same GPU memory, and one of them is written. "
-                "Take the tensor once, and use views of that Array."
-            )
 
 
 def _footprint(call: Call, buffers: Mapping[Array, Buffer]) -> Footprint | None:

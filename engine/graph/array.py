@@ -96,6 +96,7 @@ class Array(LikeNdarray):
         self._describe(values.shape, values.dtype.newbyteorder("="), name)
         if not copy and values.flags.c_contiguous and values.dtype.isnative:
             self.storage.host = values.reshape(-1).view(np.uint8)
+            self.storage.borrowed = True
         else:
             self.mem = values
         if (graph := GRAPH.get()) is not None and graph.eager:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from weakref import WeakSet
 
 from ..device import Device
+from ..errors import WorkflowError
 from ..launch import Launch
 from ..memory.arena import place_temporaries
 from ..memory.ladder import ladder_for
@@ -39,6 +40,7 @@ class Plan:
         self._keep = storages(list(keep))
         self._replay: Replay | None = None
         self._slice = 1
+        _require_no_aliases(self.ops)
         own = {storage for op in self.ops for storage in op.creates}
         for op in self.ops:
             for array in (*op.reads, *op.writes):
@@ -136,6 +138,19 @@ def share_arena(plans: Sequence[Plan], device: Device) -> None:
         arena = device.allocate(max(part.arena_bytes for part in parts))
         for part in parts:
             place_temporaries(part.launches, part.operands, device, arena)
+
+
+def _require_no_aliases(ops: Sequence[Op]) -> None:
+    """Ops are fused and reordered by their storages, and a tensor that is taken twice has two."""
+    written = storages([array for op in ops for array in op.writes])
+    touched = written | storages([array for op in ops for array in op.reads])
+    for storage in (x for x in touched if x.borrowed):
+        others = touched if storage in written else written
+        if any(other is not storage and storage.overlaps(other) for other in others):
+            raise WorkflowError(
+                "two Arrays of one step lie on the same memory, and one of them is written. "
+                "Take the tensor once, and use views of that Array."
+            )
 
 
 def _side_by_side(ops: Sequence[Op]) -> list[Op]:

@@ -12,6 +12,7 @@ from .storage import DeviceMemory, Storage
 class SharedStorage(Storage):
     """Its buffer never moves, and its host side counts as stale unless it has an edit to send."""
 
+    borrowed = True
     device: Any
     _memory: Any
 
@@ -29,6 +30,11 @@ class SharedStorage(Storage):
     @host_stale.setter
     def host_stale(self, _: bool) -> None:
         pass
+
+    def overlaps(self, other: Storage) -> bool:
+        if not isinstance(other, SharedStorage):
+            return super().overlaps(other)
+        return -self.nbytes < int(self._memory.handle) - int(other._memory.handle) < other.nbytes
 
     def download(self) -> None:
         if not self.needs_upload():

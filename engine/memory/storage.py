@@ -67,6 +67,7 @@ class Storage:
 
     watches: tuple[Watch, ...] = ()
     has_writer = False  # a plan may write it, at any time from now on
+    borrowed = False  # its memory is another library's too, and so may be another storage's
     _owns_host = False
 
     def __init__(self, nbytes: int) -> None:
@@ -115,6 +116,11 @@ class Storage:
         if self.has_writer or self.has_two_sides or self.host is None:
             return True
         return not self._owns_host or _views_of(self.host) > _NO_OTHER_VIEW
+
+    def overlaps(self, other: Storage) -> bool:
+        if self.host is None or other.host is None:
+            return False
+        return bool(np.may_share_memory(self.host, other.host))
 
     def to_host(self) -> None:
         if self.before_use is not None:

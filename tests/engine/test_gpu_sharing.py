@@ -115,7 +115,7 @@ def test_one_plan_cannot_write_through_one_array_what_it_has_as_another(cuda_gpu
     with Graph() as graph:
         second += 1
         doubled = alias + second
-    with pytest.raises(WorkflowError, match="same GPU memory"):
+    with pytest.raises(WorkflowError, match="same memory"):
         Plan(graph, device, keep=[doubled])
 
 

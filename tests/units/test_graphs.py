@@ -7,7 +7,7 @@ from trainers import NAMES, Keyed, X, digest, hook, simple
 
 from mokosh import kernels as ops
 from mokosh import units as u
-from mokosh.engine import Array, InputError, MokoshError, NumpyDevice
+from mokosh.engine import Array, Graph, InputError, MokoshError, NumpyDevice, Plan, WorkflowError
 from mokosh.loaders import Dataset, FullBatchLoader
 
 torch = pytest.importorskip("torch", reason="needs `pip install '.[peers]'`")
@@ -371,6 +371,23 @@ def test_arrays_share_memory_through_dlpack():
     assert Array.from_dlpack(tensor.T).mem.tolist() == [[7, 3], [1, 4], [2, 5]]
     with pytest.raises(InputError, match="no gradient attached"):
         Array.from_dlpack(tensor.requires_grad_())
+
+
+@pytest.mark.parametrize("written", [0, 1])
+@pytest.mark.parametrize("owner", [np.zeros, Array.zeros])
+def test_a_step_cannot_write_through_one_array_what_it_has_as_another(owner, written):
+    whole = owner(8, "f4")
+    first, second, alias = (Array.from_dlpack(x) for x in (whole[:4], whole[4:], whole[4:]))
+    with Graph() as graph:
+        first += second + alias + 1
+    Plan(graph, NumpyDevice()).run()
+    assert whole.tolist() == [1] * 4 + [0] * 4
+    pair = [whole[4:] if isinstance(whole, Array) else second, alias]
+    with Graph() as graph:
+        pair[written] += 1
+        total = pair[0] + pair[1]
+    with pytest.raises(WorkflowError, match="same memory"):
+        Plan(graph, NumpyDevice(), keep=[total])
 
 
 @pytest.mark.parametrize(
