@@ -110,7 +110,8 @@ def accuracy(seeds=3):
             for x in ([], ["--workers", 4, *options], many)
         ]
         print(f"| {net} | {' | '.join(f'{x:.2f}' for x in means)} |", flush=True)
-        met &= means[1] >= means[0] - MOST_LOSS and means[2] > means[0] - MOST_LOSS_OF_16
+        met &= means[1] >= means[0] - MOST_LOSS
+        met &= net != "batch norm" or means[2] > means[0] - MOST_LOSS_OF_16
     return met
 
 

@@ -26,7 +26,8 @@ from .messages import Messenger, Reply
 from .slave_processes import SlaveProcesses
 from .tasks import Call, Wire, do_job, from_wire, set_up, to_wire, with_log
 
-POLL_SECONDS = 0.25  # between two questions to the scheduler about its workers
+POLL_SECONDS = 3.0  # the scheduler is asked for its workers so often, and whenever it has news
+IDLE_SECONDS = 0.25  # with no event, signals and deadlines are looked at so often
 GATHER_SECONDS = 30  # how long the first slave waits for the others that were started
 LEAST_TIMEOUT, TIMEOUT_FACTOR = 30.0, 10  # unless told: this, or so many times what is expected
 UNKNOWN_TIMEOUT = 3600.0  # before anything is known of a unit's jobs
@@ -102,8 +103,9 @@ class DaskExecutor(Cluster):
         self._gone: deque[_Worker] = deque(maxlen=20)
         self._first_joined: float | None = None
         self._gathered = self._said_waiting = False
-        self._closed = threading.Event()
+        self._closed, self._news = threading.Event(), threading.Event()
         self._counts = {"jobs": 0, "redone": 0, "joined": 0, "lost": 0}
+        client.subscribe_topic("all", self._on_scheduler_event)
         threading.Thread(target=self._watch, daemon=True).start()
 
     def results(self) -> dict[str, Any]:
@@ -120,6 +122,7 @@ class DaskExecutor(Cluster):
 
     def close(self) -> None:
         self._closed.set()
+        self._news.set()
         for worker in self._workers.values():
             if worker.ping is not None:
                 worker.ping.cancel()
@@ -297,7 +300,7 @@ class DaskExecutor(Cluster):
     def _take_events(self, unit: JobUnit) -> None:
         run_of(unit).status.tick()
         try:
-            self._events.get(timeout=0.05)()
+            self._events.get(timeout=min(IDLE_SECONDS, max(0.05, self._timeout or IDLE_SECONDS)))()
             while True:
                 self._events.get_nowait()()
         except queue.Empty:
@@ -390,9 +393,14 @@ class DaskExecutor(Cluster):
                 self._lost.append(worker.job)
             worker.joined, worker.busy, worker.job = False, False, None
 
+    def _on_scheduler_event(self, event: tuple[float, Mapping[str, Any]]) -> None:
+        if event[1].get("action") in ("add-worker", "remove-worker"):
+            self._news.set()
+
     def _watch(self) -> None:
         known: Mapping[str, Any] = {}
         while not self._closed.is_set():
+            self._news.clear()
             try:
                 addresses = self._client.nthreads().keys()
                 if addresses != known.keys():
@@ -403,7 +411,7 @@ class DaskExecutor(Cluster):
             except Exception as error:
                 self._events.put(partial(_raise, f"the scheduler is gone: {error}"))
                 return
-            self._closed.wait(POLL_SECONDS)
+            self._news.wait(POLL_SECONDS if known.keys() == addresses else IDLE_SECONDS)
 
     def _on_workers(self, workers: Mapping[str, Any]) -> None:
         for address in self._workers.keys() - workers.keys():

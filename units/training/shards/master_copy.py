@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from io import BufferedIOBase
+from io import BytesIO
+from tempfile import SpooledTemporaryFile
 
 import numpy as np
 
@@ -57,7 +58,7 @@ class MasterCopy:
     def checksum(self, part: str) -> int:
         return checksum([self._values(part, *member) for member in self._arrays(part).items()])
 
-    def write(self, parts: Iterable[str], source: BufferedIOBase) -> None:
+    def write(self, parts: Iterable[str], source: "BytesIO | SpooledTemporaryFile[bytes]") -> None:
         """Take all that a merge gives: the bytes of these parts, one after the other."""
         self.outer = {kind: {} for kind in OUTER}
         for part in parts:

@@ -64,7 +64,7 @@ class Store:
                 await self._merge(*(request[x] for x in ("state", "results", "numbers", "shard")))
             case "gather":
                 sources = request["sources"].items()
-                await asyncio.gather(*(self._copy(*x, self._room) for x in sources))
+                await asyncio.gather(*(self._copy(at, own, self._room) for at, own in sources))
         return []
 
     async def _merge(
