@@ -153,5 +153,5 @@ def memory(counts):
         least, peak = (measure(net, n, rounds=3)["memory"] for net in ("mlp", "large"))
         sizes = f"{least / MB:.0f} | {peak / MB:.0f}"
         print(f"| {n} | {sizes} | {peak / state:.2f} | {(peak - least) / state:.2f} |", flush=True)
-        met &= peak - least < MOST_STATES * state
+        met &= peak < MOST_STATES * state
     return met

@@ -11,7 +11,7 @@ import itertools
 import logging
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
@@ -35,6 +35,7 @@ from .parts import (
 from .store import Range, Request, Versions, in_batches, shards_of
 
 MOST_SETBACKS = 3  # in a round, before its weights go through the master
+MOST_IN_FLIGHT = 2  # messages of weights to or from the master; each takes megabytes of buffers
 SPOOL_BYTES = 2**22  # a larger state waits in a file until all of it has come
 
 Job = dict[str, Any]
@@ -364,7 +365,9 @@ class Rounds:
         return True
 
 
-def _waves(shards: Mapping[Slave, list[Range]]) -> list[dict[Slave, list[Range]]]:
-    """A message for each slave at a time, until their shards are covered."""
-    rows = itertools.zip_longest(*map(in_batches, shards.values()))
-    return [{x: batch for x, batch in zip(shards, row, strict=True) if batch} for row in rows]
+def _waves(shards: Mapping[Slave, list[Range]]) -> Iterator[dict[Slave, list[Range]]]:
+    """Messages for a few slaves at a time, until their shards are covered."""
+    for row in itertools.zip_longest(*map(in_batches, shards.values())):
+        messages = [(slave, batch) for slave, batch in zip(shards, row, strict=True) if batch]
+        for start in range(0, len(messages), MOST_IN_FLIGHT):
+            yield dict(messages[start : start + MOST_IN_FLIGHT])
