@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mokosh.engine import RunFolder
+from mokosh.engine import Event, RunFolder
 from mokosh.engine.runs.folder import MARKER, edition_of
 from mokosh.engine.workflow.composite import is_prepared
 from mokosh.loaders import FullBatchLoader
@@ -34,7 +34,13 @@ class RecipeTrainer(Trainer):
 
     def __init__(self, recipe: Recipe, recipe_of: Callable[[int], Recipe]) -> None:
         self._recipe_of = recipe_of
+        self._listeners: list[Callable[[Event], None]] = []
         self._build(recipe, "Trainer")
+
+    def subscribe(self, listener: Callable[[Event], None]) -> None:
+        """As a Trainer's. The listener stays if the recipe changes."""
+        super().subscribe(listener)
+        self._listeners.append(listener)
 
     def prepare(self, **options: Any) -> None:
         """As a Trainer's, but with the recipe of any run that is resumed."""
@@ -56,9 +62,11 @@ class RecipeTrainer(Trainer):
 
     def _follow(self, edition: int) -> None:
         if edition < self._recipe.since and not is_prepared(self):
-            kept = self.edition, self._subscribers
+            own = self.edition
             self._build(self._recipe_of(edition), self.name)
-            self.edition, self._subscribers = kept
+            self.edition = own
+            for listener in self._listeners:
+                super().subscribe(listener)
 
     def _build(self, recipe: Recipe, name: str) -> None:
         """Give it a new graph of units. What a program has set on the Trainer itself stays."""

@@ -166,7 +166,7 @@ class LinearProbe(Trainer):
         whole = _whole_model(self._images, self._backbone, self)
         device = self.device.describe()
         features = Features(self._images, whole, self._backbone, device, deadline=self._deadline)
-        self._whole = with_graphs(whole._state, whole.layers)
+        self._whole = with_graphs(whole._state, whole.layers) | whole.predictor.weights()
         self.loader.dataset = features
         self.loader.load(self.seed)
         self._head = _Head(features, self.loader)
