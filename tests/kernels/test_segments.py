@@ -169,12 +169,12 @@ def test_the_kernels_of_blocks_compile_for_arm(block_bytes, monkeypatch):
     block_bytes(2048)
     arm, codes = Target("neon", "aarch64-unknown-linux-gnu", "neoverse-n1", ""), []
 
-    def load_both(text, name, target):
+    def compile_both(text, name, *where):
         codes.append(compiler.assembly(text, arm))
-        return compiler.load_function(text, name, target)
+        return compiler.function_of(text, name, *where)
 
     for module in ("device", "blocked"):
-        monkeypatch.setattr(f"mokosh.engine.cpu.{module}.load_function", load_both)
+        monkeypatch.setattr(f"mokosh.engine.cpu.{module}.function_of", compile_both)
     trained(0, np.float32, NumpyDevice(threads=2, isa="neon"), Network.mobile)
     assert any("blocks_of" in code for code in codes)
     assert any("fmla" in code and "prfm" in code for code in codes)

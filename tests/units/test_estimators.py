@@ -20,8 +20,7 @@ from mokosh.units import Classifier, Regressor
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [Classifier, Regressor])
-def test_scikit_learns_own_checks(kind, monkeypatch):
-    monkeypatch.setenv("MOKOSH_NO_NUMBA", "1")  # they would compile for dozens of shapes
+def test_scikit_learns_own_checks(kind):
     results = check_estimator(kind(epochs=5, threads=1), on_skip=None, on_fail=None)
     assert [(x["check_name"], x["exception"]) for x in results if x["status"] == "failed"] == []
     assert sum(x["status"] == "passed" for x in results) > 45
