@@ -11,7 +11,7 @@ from mokosh.engine.cpu.ir import Index, Kernel, Pointer
 from mokosh.engine.cpu.target import Target
 from mokosh.engine.graph.recording import Op, storages
 
-from ..cpu.matmul import special_kernels
+from ..cpu.matmul import best_form
 from ..cpu.pointwise import Grid
 from ..cpu.take import lanes_for, row_at
 from ..cpu.tiled import TiledProduct
@@ -69,11 +69,12 @@ class GatherAndMultiply(Op):
 
     def cpu(self, target: Target) -> list[Kernel]:
         product, formula = self._product.geometry(), self._product.formula
-        if (kernels := special_kernels(target, product, formula)) is not None:
-            return [*self._take.cpu(target), *kernels]
+        form = best_form(target, product, formula)
+        if not isinstance(form, TiledProduct):
+            return [*self._take.cpu(target), *form]
+        if form.n_cuts > 1 or form.streams:  # several threads need a row, or B is the burden
+            return [*self._take.cpu(target), *form.kernels()]
         fused = _GatheringProduct(target, product, formula)
-        if fused.n_cuts > 1 or fused.streams:  # several threads need a row, or B is the burden
-            return [*self._take.cpu(target), *self._product.cpu(target)]
         fused.take = self._take
         return fused.kernels()
 

@@ -14,12 +14,12 @@ from .tiled import TiledProduct
 
 def matmul_kernels(target: Target, product: Product, formula: Formula) -> list[Kernel]:
     """Kernels for `product` as the core of `formula`."""
-    kernels = special_kernels(target, product, formula)
-    return kernels or TiledProduct(target, product, formula).kernels()
+    form = best_form(target, product, formula)
+    return form.kernels() if isinstance(form, TiledProduct) else form
 
 
-def special_kernels(target: Target, product: Product, formula: Formula) -> list[Kernel] | None:
-    """None where a plain `TiledProduct` is best."""
+def best_form(target: Target, product: Product, formula: Formula) -> TiledProduct | list[Kernel]:
+    """The plain tiled product, with its kernels yet to be written; or those of a better way."""
     # A tile would use one lane of each vector, or transpose a matrix to read it once.
     if product.n == 1 or (product.m == 1 and product.flips[1]):
         domain, reduction = product.as_reduction()
@@ -44,4 +44,4 @@ def special_kernels(target: Target, product: Product, formula: Formula) -> list[
         return outer.outer_kernels(
             target, product, formula, (tiled.height, tiled.width), tiled.cuts
         )
-    return None
+    return tiled
